@@ -66,6 +66,25 @@ fn the_sound_build_passes_the_same_traces() {
 }
 
 #[test]
+fn memory_that_comes_back_with_time_is_no_leak() {
+    assert_eq!(replay("quarantines", CYCLE, "--json").json()["status"], "PASS");
+
+    let lab = Lab::new();
+    lab.manifest("it.toml", "broken.c", "leaks", "");
+    lab.trace("cycle.txt", CYCLE);
+    let program = lab.run("minimize cycle.txt -a it.toml -o small.txt --json").json()["reproducer"].take();
+    assert_eq!(["leaks", "quarantines", ""].map(|defect| lab.reproduce(&program, defect)), [1, 0, 0]);
+
+    // jemalloc keeps the pages of the first for ten seconds, and its records of the second's.
+    for round in ["alloc o1 size=1 align=65536", "alloc o1 size=0 align=131072; alloc o2 size=1 align=8192; free o2"] {
+        lab.trace("cycle.txt", &format!("snapshot; {round}; free o1; snapshot"));
+        if lab.has_allocator("jemalloc") {
+            assert_eq!(lab.run("replay cycle.txt -a jemalloc --json").json()["status"], "PASS", "{round}");
+        }
+    }
+}
+
+#[test]
 fn a_finding_tells_the_story_of_its_object() {
     let outcome =
         replay("scribbles", "realloc o1 null size=40; alloc o2 size=8; p1 free null; t1 free o1 after=t0", "");

@@ -36,6 +36,20 @@ fn each_race_is_found_and_then_shows_every_time() {
 }
 
 #[test]
+fn a_race_in_a_plain_library_gets_its_rate_and_a_program_that_loops() {
+    let lab = Lab::new();
+    lab.library("libracy.so", "racy.c", &[]);
+    lab.write("it.toml", "library = 'libracy.so'\nenv = { DEFECT = 'dawdles' }");
+    let calls: String = (1..=40).map(|object| format!("t{} alloc o{object} size=8;", 1 + object % 2)).collect();
+    lab.trace("it.txt", &format!("alloc o99 size=8; t1 attach; t2 attach; barrier; {calls}"));
+    let reduced = lab.run("minimize it.txt -a it.toml -o small.txt --json").json();
+    let [reproduced, runs] = ["reproduced", "runs"].map(|field| reduced[field].as_u64().unwrap());
+    assert!(reproduced > 0 && runs > 1, "{reduced}");
+    assert!(lab.read("small.txt.c").contains("#define NEEDS_LUCK 1"));
+    assert_eq!(lab.reproduce(&reduced["reproducer"], "dawdles"), 1);
+}
+
+#[test]
 fn a_sound_build_passes_every_schedule_within_the_bound() {
     let lab = racy("", TWO_THREADS);
     let runs = |bound| {

@@ -15,6 +15,7 @@ mod prune;
 mod recipe;
 mod reduce;
 mod report;
+mod reschedule;
 mod samples;
 mod search;
 pub mod session;

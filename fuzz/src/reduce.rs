@@ -1,18 +1,21 @@
 //! Confirms a failure, reduces it, and measures how often the result shows it.
 
-use std::sync::Mutex;
+use std::sync::RwLock;
 use std::time::{Duration, Instant};
 
 use lma_minimizer::{Failure, Problem, Rate};
-use lma_replayer::{Exploration, Finding, Kind, Observed, Replayer, Watch};
+use lma_replayer::{Finding, Kind, Replayer, Watch};
 use lmatrace::{Concurrency, Op, Trace};
 
+use crate::reschedule::Schedule;
 use crate::search::LIGHT_BYTES;
 
 /// Spent on making a race show, and again on measuring its rate.
 const RACE_PATIENCE: Duration = Duration::from_millis(1500);
-/// Other schedules that a reduced trace gets, when the stored one no longer fits it.
-const RESCHEDULES: u64 = 6;
+/// Random schedules that each edit of a controlled trace gets, in one round of reduction after another.
+const RESCHEDULES: [u64; 3] = [0, 6, 40];
+/// A finding of this few calls is not worth more effort.
+pub const SHORT_ENOUGH: u64 = 5;
 
 #[derive(Clone, Debug)]
 pub struct Reduced {
@@ -96,31 +99,46 @@ impl Reduced {
         // A misalignment that shows in any address layout must not be reduced to one that shows only in the lab's.
         let is_robust = |trace: &Trace| (1..=3).all(|shift| failing(trace, Watch { shift, ..watch.clone() }).is_some());
         let stays_robust = self.finding.kind == Kind::Misaligned && !needs_luck(&self.trace) && is_robust(&self.trace);
-        // Where in the candidate's code the latest failing schedule preempted.
-        let sites = Mutex::new(observe_sites(&self.trace, |trace| observe(trace, None)));
-        let test = |trace: &Trace| {
-            let is_controlled = trace.header.concurrency == Concurrency::Controlled;
+        let schedule_of = |trace: &Trace| {
+            let is_preempted = trace.events.iter().any(|event| matches!(event.op, Op::Preempt { .. }));
+            is_preempted.then(|| Schedule::new(trace, observe(trace, None)))
+        };
+        let schedule = RwLock::new(schedule_of(&self.trace));
+        let go_on = |best: &Trace| {
+            let is_stale = |schedule: &Option<Schedule>| schedule.as_ref().is_some_and(|known| known.of != *best);
+            if is_stale(&schedule.read().expect("nothing panics under it")) {
+                *schedule.write().expect("nothing panics under it") = schedule_of(best);
+            }
+            go_on(best)
+        };
+        let test = |trace: &Trace, tries: u64| {
             if let Some(run) = observe(trace, None) {
-                if is_controlled && !run.preempted_sites().is_empty() {
-                    *sites.lock().expect("nothing panics under it") = run.preempted_sites();
-                }
                 return run.verdict.finding.as_ref().filter(|_| !stays_robust || is_robust(trace)).map(failure);
             }
-            let sites = sites.lock().expect("nothing panics under it").clone();
-            let tries = if is_controlled && sites.len() <= 4 { RESCHEDULES } else { 0 };
-            let run =
-                (0..tries).find_map(|seed| observe(trace, Some(Exploration::Focus { seed, sites: sites.clone() })))?;
-            Some(Failure { revised: Some(run.scheduled(trace)), ..Failure::default() })
+            let schedule = schedule.read().expect("nothing panics under it");
+            let schedule = schedule.as_ref().filter(|_| trace.header.concurrency == Concurrency::Controlled)?;
+            schedule.attempts(trace, tries).into_iter().find_map(|(trace, exploration)| {
+                let revised = Some(observe(&trace, Some(exploration))?.scheduled(&trace));
+                Some(Failure { revised, ..Failure::default() })
+            })
         };
         // A race that showed every time so far is still a race.
         let rate = Rate { runs: self.rate.runs + u32::from(needs_luck(&self.trace)), ..self.rate };
-        let mut problem = Problem::new(self.trace.clone(), failure(&self.finding), rate, &test, go_on);
-        lma_minimizer::minimize(&mut problem);
+        let (mut best, mut place) = (self.trace.clone(), failure(&self.finding));
+        for tries in RESCHEDULES {
+            let test = |trace: &Trace| test(trace, tries);
+            let mut problem = Problem::new(best, place, rate, &test, &go_on);
+            lma_minimizer::minimize(&mut problem);
+            (best, place) = (problem.best().clone(), problem.failure().clone());
+            if best.header.concurrency != Concurrency::Controlled || best.calls() <= SHORT_ENOUGH {
+                break;
+            }
+        }
 
         // Contents depend on ids, so even renumbering needs confirming.
-        let mut renumbered = problem.best().clone();
+        let mut renumbered = best.clone();
         renumbered.renumber();
-        let mut choices = vec![(&renumbered, &[][..]), (&renumbered, &self.ignored), (problem.best(), &self.ignored)];
+        let mut choices = vec![(&renumbered, &[][..]), (&renumbered, &self.ignored), (&best, &self.ignored)];
         choices.dedup();
         choices
             .into_iter()
@@ -131,9 +149,4 @@ impl Reduced {
     pub fn is_flaky(&self) -> bool {
         self.rate.failures < self.rate.runs
     }
-}
-
-fn observe_sites(trace: &Trace, observe: impl Fn(&Trace) -> Option<Observed>) -> Vec<u32> {
-    let is_preempted = trace.events.iter().any(|event| matches!(event.op, Op::Preempt { .. }));
-    is_preempted.then(|| observe(trace)).flatten().map(|run| run.preempted_sites()).unwrap_or_default()
 }

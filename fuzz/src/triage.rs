@@ -9,13 +9,11 @@ use lma_replayer::{Finding, Kind, Replayer};
 use lmatrace::Trace;
 use serde::Serialize;
 
-use crate::reduce::{confirm, needs_luck};
+use crate::reduce::{SHORT_ENOUGH, confirm, needs_luck};
 use crate::{Reported, save_finding};
 
 /// The most time for one reduction.
 pub const REDUCTION: Duration = Duration::from_secs(8);
-/// A finding of this few calls is not reduced again from another sample.
-const SHORT_ENOUGH: u64 = 5;
 const MOST_REDUCTIONS: u32 = 5;
 /// A signature that has failed to reproduce this often is not tried again.
 const MOST_MISSES: usize = 8;

@@ -29,6 +29,8 @@ pub struct Board {
     pub outcomes: [Outcome; BATCH_STEPS],
     pub coverage: [AtomicU8; COVERAGE_BYTES],
     pub faults_fired: AtomicU64,
+    /// 1 while the candidate's clocks are to run fast, or else 0.
+    pub hurries_clocks: AtomicU8,
     /// Rises while the lab itself is busy with a long step, which is then no hang.
     pub beats: AtomicU64,
     runs: Slots<Run>,
@@ -81,7 +83,11 @@ pub struct Outcome {
     /// A point, or 0.
     pub preempted_at: AtomicU32,
     pub preempted_for: AtomicU32,
-    pub site: AtomicU32,
+    pub landmark: AtomicU32,
+    /// How many events had finished when it was preempted.
+    pub preempted_after: AtomicU32,
+    /// Under the controlled scheduler: how many had finished once it had, or 0.
+    pub finished: AtomicU32,
 }
 
 /// What a thread writes down when it gets a signal.

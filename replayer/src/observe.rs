@@ -31,14 +31,18 @@ pub enum Exploration {
     Swaps { seed: u64 },
     /// The same at these sites only.
     Focus { seed: u64, sites: Vec<u32> },
+    /// The trace's own preemptions, whose `point`s are landmarks.
+    Landmarks,
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct Preemption {
     pub point: u32,
     pub events: u32,
-    /// An offset in the candidate's code.
-    pub site: u32,
+    /// The site, an offset in the candidate's code, above a byte that counts the call's visits to it.
+    pub landmark: u32,
+    /// How many events had finished by then.
+    pub after: u32,
 }
 
 /// An event that the worker began.
@@ -52,6 +56,8 @@ pub struct Observation {
     /// The scheduling points that it passed.
     pub points: u32,
     pub preemption: Option<Preemption>,
+    /// Under the controlled scheduler: how many events finished before it did.
+    pub finished: Option<u32>,
 }
 
 #[derive(Clone, Debug)]
@@ -73,7 +79,8 @@ impl Observed {
 
     /// Each once.
     pub fn preempted_sites(&self) -> Vec<u32> {
-        let mut sites: Vec<_> = self.observations.iter().filter_map(|call| Some(call.preemption?.site)).collect();
+        let mut sites: Vec<_> =
+            self.observations.iter().filter_map(|call| Some(call.preemption?.landmark >> 8)).collect();
         sites.sort_unstable();
         sites.dedup();
         sites

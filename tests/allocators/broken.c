@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #define POOL_BYTES ((size_t)1 << 30)
@@ -90,6 +91,21 @@ __attribute__((noinline)) static void unlink_block(struct header *block)
     *(struct header *volatile *)block->capacity = block;
 }
 
+/* No fault: a block is used again once it has been free for a minute. */
+static struct header *ripened(struct header *freed)
+{
+    static struct header *oldest, *latest;
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    *(time_t *)(freed + 1) = now.tv_sec + 60;
+    freed->next = NULL;
+    *(oldest ? &latest->next : &oldest) = freed;
+    latest = freed;
+    struct header *ripe = *(time_t *)(oldest + 1) <= now.tv_sec ? oldest : NULL;
+    oldest = ripe ? ripe->next : oldest;
+    return ripe;
+}
+
 void dut_free(void *block)
 {
     static pthread_t first_thread;
@@ -106,8 +122,11 @@ void dut_free(void *block)
         first_thread = pthread_self();
     if (has("hangs") && !pthread_equal(first_thread, pthread_self()))
         spin_for_ever();
-    header_of(block)->next = free_list;
-    free_list = header_of(block);
+    struct header *freed = has("quarantines") ? ripened(header_of(block)) : header_of(block);
+    if (freed) {
+        freed->next = free_list;
+        free_list = freed;
+    }
     pthread_mutex_unlock(&lock);
 }
 

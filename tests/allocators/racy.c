@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 enum { POOL = 1 << 26 };
 
@@ -34,6 +35,8 @@ static void *bump(size_t size)
             pool = NULL, has_given_up = has("wedged");
     }
     size_t start = used;
+    if (has("dawdles"))
+        usleep(2000);
     if (!pool || size > POOL / 2 || start > POOL / 2 - 32)
         return NULL;
     *(size_t *)(pool + start) = size;
@@ -47,7 +50,7 @@ void *racy_malloc(size_t size)
         ((volatile char *)classes)[size / 8] = 1;
     if (has("signed_overflow"))
         total += (int)size;
-    if (has("unlocked"))
+    if (has("unlocked") || has("dawdles"))
         return bump(size);
     if (has("too_polite"))
         for (inside++; inside > 1;) {

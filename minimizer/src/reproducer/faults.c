@@ -48,20 +48,8 @@ static void patch_imports(void)
         {"mprotect", faulty_mprotect}, {"madvise", faulty_madvise}, {"sbrk", faulty_sbrk}, {"__sbrk", faulty_sbrk},
         {"syscall", faulty_syscall},
     };
-    uintptr_t tag[DT_NUM] = {0};
-    for (Elf64_Dyn *entry = library_map->l_ld; entry->d_tag; entry++)
-        if (entry->d_tag < DT_NUM)
-            tag[entry->d_tag] = entry->d_un.d_val;
-    for (int table = 0; table < 2; table++) {
-        Elf64_Rela *first = (Elf64_Rela *)tag[table ? DT_JMPREL : DT_RELA];
-        for (Elf64_Rela *import = first; import < first + tag[table ? DT_PLTRELSZ : DT_RELASZ] / sizeof *first; import++) {
-            const char *name = (char *)tag[DT_STRTAB] + ((Elf64_Sym *)tag[DT_SYMTAB])[ELF64_R_SYM(import->r_info)].st_name;
-            void **slot = (void **)(library_map->l_addr + import->r_offset);
-            for (size_t index = 0; index < sizeof patches / sizeof *patches; index++)
-                if (!strcmp(name, patches[index].name) && !mprotect((void *)((uintptr_t)slot & -4096), 4096, PROT_READ | PROT_WRITE))
-                    *slot = patches[index].function;
-        }
-    }
+    for (size_t index = 0; index < sizeof patches / sizeof *patches; index++)
+        redirect(patches[index].name, patches[index].function);
 }
 
 void do_fault(enum site site, long nth, int lasting)

@@ -126,10 +126,12 @@ fn for_allocator(trace: &Trace, subject: &Subject, symptom: &Symptom) -> Harness
     }
     settings.extend(scenario.settings);
 
+    let has_faults = has(|op| op.injects() || matches!(op, Op::Recover));
     let parts = [
         (true, include_str!("checks.c")),
         (has(|op| matches!(op, Op::Fork)), include_str!("fork.c")),
-        (has(|op| op.injects() || matches!(op, Op::Recover)), include_str!("faults.c")),
+        (has_faults || scenario.repeats, include_str!("imports.c")),
+        (has_faults, include_str!("faults.c")),
         (scenario.repeats, include_str!("cycle.c")),
         (scenario.threads > 1, include_str!("threads.c")),
         (scenario.threads <= 1, "static void scenario(void);\n"),

@@ -57,6 +57,18 @@ static void set_trap_flag(int is_set)
                      : : "r"((long)is_set * TRAP_FLAG) : "memory", "cc");
 }
 
+/* Most races lie just before or after a locked instruction, or an xchg. */
+static uint32_t choose_offset(const struct path *path)
+{
+    long index = rand() % path->count;
+    for (long tries = rand() % 2 * 4 * path->count; tries > 0; tries--, index = rand() % path->count) {
+        const unsigned char *code = (unsigned char *)library_map->l_addr + path->offsets[index];
+        if (code[0] == 0xf0 || (code[(code[0] & 0xf0) == 0x40] & 0xfe) == 0x86)
+            return path->offsets[(index + rand() % 2) % path->count];
+    }
+    return path->offsets[index];
+}
+
 void begin_pause(const struct place *at, long number, long others)
 {
     struct path *path = &paths[number];
@@ -66,7 +78,7 @@ void begin_pause(const struct place *at, long number, long others)
     /* A step can take as long as a tenth of a round. The path may change with where other calls stopped. */
     if (!path->count || path->rounds++ > path->steps)
         return set_trap_flag(1);
-    unsigned char *place = (unsigned char *)library_map->l_addr + path->offsets[rand() % path->count];
+    unsigned char *place = (unsigned char *)library_map->l_addr + choose_offset(path);
     if (mprotect((void *)((uintptr_t)place & -4096), 4096, PROT_READ | PROT_WRITE | PROT_EXEC))
         CANNOT_TEST("the library's code cannot be made writable");
     covered = *place, breakpoint = place, *place = BREAKPOINT;

@@ -5,7 +5,8 @@ struct place {
     long step, latest[THREADS];
 };
 
-static _Atomic long progress[THREADS], turn, last_round;
+static _Atomic long progress[THREADS], turn;
+_Atomic long last_round;
 static pthread_t handles[THREADS];
 static struct place starts[THREADS];
 static void scenario(struct place at);

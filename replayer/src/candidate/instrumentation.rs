@@ -6,7 +6,7 @@ use object::{Object, ObjectSymbol, ObjectSymbolTable, RelocationTarget};
 use serde::{Deserialize, Serialize};
 
 use super::{Candidate, Error, Sources, Variant, cache};
-use crate::worker::faults;
+use crate::worker::imports::can_redirect;
 
 /// A word of the library that the loader fills with the address of another library's symbol.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -37,8 +37,8 @@ pub fn coverage_runtime(library: &Path) -> Result<Option<PathBuf>, Error> {
 }
 
 impl Candidate {
-    /// The imports through which faults can be injected.
+    /// The imports through which faults can be injected and clocks hurried.
     pub(crate) fn imports(&self) -> Vec<Import> {
-        imports(&self.library, |name| faults::replacement(name).is_some())
+        imports(&self.library, can_redirect)
     }
 }

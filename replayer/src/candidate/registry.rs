@@ -42,11 +42,7 @@ const fn libmemalloc(name: &'static str, strategy: Strategy) -> Entry {
 pub const ENTRIES: &[Entry] = &[
     Entry { amend: |contract| contract.fork = true, ..malloc("glibc", &["libc.so.6"], "libc6") },
     malloc("mimalloc", &["libmimalloc.so.3", "libmimalloc.so.2"], "libmimalloc-dev"),
-    // It keeps freed pages for ten seconds however many they are, and with them the records of their pieces.
-    Entry {
-        amend: |contract| (contract.fork, contract.cache_bytes) = (true, 3 << 29),
-        ..malloc("jemalloc", &["libjemalloc.so.2"], "libjemalloc2")
-    },
+    Entry { amend: |contract| contract.fork = true, ..malloc("jemalloc", &["libjemalloc.so.2"], "libjemalloc2") },
     malloc("tcmalloc", &["libtcmalloc_minimal.so.4", "libtcmalloc.so.4"], "libtcmalloc-minimal4"),
     Entry {
         prefix: "scalable_",

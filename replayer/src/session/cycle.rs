@@ -11,8 +11,9 @@ const MAX_EVENTS: usize = 1 << 20;
 const FIRST_BURST_EVENTS: u64 = 1024;
 /// A heap that grows more slowly than this can show is given the benefit of the doubt.
 const MAX_REPEATED_EVENTS: u64 = 1 << 26;
-/// A cycle whose addresses keep changing is followed for this long even if the heap does not grow.
-const WANDERING_EVENTS: u64 = 1 << 16;
+/// A leak first uses up idle memory. So a cycle is followed for this long even if the heap does not grow, unless there
+/// is haste and its addresses have settled.
+const LEAST_EVENTS: u64 = 1 << 16;
 /// Fragmentation may take this many times the cycle's own peak, beside the contract's caches.
 const FRAGMENTATION: u64 = 8;
 
@@ -73,6 +74,7 @@ pub struct Growth {
     allowance: u64,
     /// Growth that would not use up the allowance within this many events is not followed.
     patience: u64,
+    is_hasty: bool,
 }
 
 pub enum Trend {
@@ -98,6 +100,7 @@ impl Growth {
             latest_gain: 0,
             novel_addresses,
             patience,
+            is_hasty,
             allowance: cache_bytes.saturating_add(cycle.peak_bytes.saturating_mul(FRAGMENTATION)),
         }
     }
@@ -107,15 +110,20 @@ impl Growth {
         self.burst
     }
 
-    /// Whether a heap of this size still holds most of what it gained.
-    pub fn is_kept(&self, resident: u64) -> bool {
-        resident.saturating_sub(self.first) > self.allowance / 2
+    /// How many more rounds tell whether growth that looks unbounded goes on.
+    pub fn encore(&self) -> u64 {
+        self.rounds.div_ceil(4)
+    }
+
+    /// Whether the encore gained at least a quarter of what the rounds before it let one expect.
+    pub fn has_gone_on(&self, gain: u64) -> bool {
+        gain >= (self.highest - self.first) / 16
     }
 
     /// Takes the heap's size after a burst.
     pub fn observe(&mut self, resident: u64, novel_addresses: u64) -> Trend {
         let novel = novel_addresses - std::mem::replace(&mut self.novel_addresses, novel_addresses);
-        let is_wandering = novel * 4 > self.burst && self.rounds * self.round_events < WANDERING_EVENTS;
+        let is_early = (!self.is_hasty || novel * 4 > self.burst) && self.rounds * self.round_events < LEAST_EVENTS;
         let gain = resident.saturating_sub(self.highest);
         let earlier_gain = std::mem::replace(&mut self.latest_gain, gain);
         self.highest += gain;
@@ -136,7 +144,7 @@ impl Growth {
         }
         let is_too_slow =
             u128::from(gain) * u128::from(self.patience) < u128::from(self.allowance) * u128::from(burst_events);
-        if is_too_slow && !is_wandering || self.rounds * self.round_events > 2 * self.patience {
+        if is_too_slow && !is_early || self.rounds * self.round_events > 2 * self.patience {
             Trend::Level
         } else {
             Trend::Rising

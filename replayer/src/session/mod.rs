@@ -3,10 +3,11 @@
 mod admission;
 mod cycle;
 mod misuse;
+mod repetition;
 
 use std::time::Duration;
 
-use lmatrace::{Checked, Concurrency, Event, Header, Op, ProcessId, Profile};
+use lmatrace::{Checked, Event, Header, Op, ProcessId, Profile};
 
 use crate::compile::Compiler;
 use crate::images::{self, Pass};
@@ -15,7 +16,7 @@ use crate::replay::{Build, Pool};
 use crate::supervisor::{Stop, Supervisor};
 use crate::{Capabilities, Finding, Kind, Observed, Options, Status, Verdict, Watch, oracle};
 use admission::Admission;
-use cycle::{Cycle, Growth, Trend};
+use cycle::Cycle;
 
 const HASTY_STALL: Duration = Duration::from_millis(200);
 /// Recovery from faults is judged by a second run without them, for which this many events are kept.
@@ -221,52 +222,6 @@ impl<'a> Session<'a> {
 
     fn watches(&self, kind: Kind) -> bool {
         !self.ignored.contains(&kind.to_string())
-    }
-
-    fn follow_cycle(&mut self, image: &mut Image, checked: &Checked) -> Result<(), Stop> {
-        image.cycle.take_if(|cycle| !cycle.push(checked));
-        // A controlled schedule describes one pass over the events.
-        let can_repeat = self.build.candidate.contract.reclaims && self.header.concurrency != Concurrency::Controlled;
-        if matches!(checked.event.op, Op::Snapshot) && can_repeat {
-            if let Some(cycle) = image.cycle.take().filter(Cycle::is_closed) {
-                self.repeat(image, &cycle, checked.number)?;
-            }
-            let worker = self.settle(image, false)?;
-            self.run.heap_sizes.push(worker.memory().anonymous);
-            image.refused_before_cycle = worker.tally.refused;
-            image.cycle = (!image.admission.is_starved()).then(|| Cycle::after(checked));
-        }
-        Ok(())
-    }
-
-    fn repeat(&mut self, image: &mut Image, cycle: &Cycle, snapshot: u64) -> Result<(), Stop> {
-        let refused = image.refused_before_cycle;
-        let worker = self.settle(image, false)?;
-        let must_serve = self.watches(Kind::LostCapacity) && cycle.empties_heap() && worker.tally.refused == refused;
-        let cache_bytes = self.build.candidate.contract.cache_bytes;
-        let mut growth =
-            Growth::new(cycle, cache_bytes, self.is_hasty(), worker.memory().anonymous, worker.tally.novel_addresses);
-        loop {
-            for _ in 0..growth.burst() {
-                cycle.events.iter().try_for_each(|checked| self.compile(image, checked))?;
-            }
-            let worker = self.settle(image, false)?;
-            if must_serve && worker.tally.refused > refused {
-                return Err(cycle::lost_capacity(worker.tally.latest_refusal).into());
-            }
-            match growth.observe(worker.memory().anonymous, worker.tally.novel_addresses) {
-                _ if !self.watches(Kind::Leak) => return Ok(()),
-                Trend::Level => return Ok(()),
-                Trend::Rising => {}
-                Trend::Unbounded(finding) => {
-                    // Memory that decays with time can pile up as fast as a leak, but it comes back when asked for.
-                    let event = Event::new(image.compiler.main_thread(), Op::Maintain);
-                    self.compile(image, &Checked { event, number: snapshot, slot: 0, generation: 0, live_bytes: 0 })?;
-                    let is_kept = growth.is_kept(self.settle(image, false)?.memory().anonymous);
-                    return if is_kept { Err(Finding { event: Some(snapshot), ..*finding }.into()) } else { Ok(()) };
-                }
-            }
-        }
     }
 
     /// A refusal after memory has come back is a fault only if the same calls are served when it never went away.

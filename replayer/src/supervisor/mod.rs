@@ -222,6 +222,11 @@ impl Supervisor {
         wants_to_run && used > 0 && gained < TICK / 10
     }
 
+    /// Takes effect with the next batch.
+    pub fn hurry_clocks(&self, is_hurried: bool) {
+        self.spawner.board().hurries_clocks.store(is_hurried.into(), Relaxed);
+    }
+
     pub fn faults_fired(&self) -> u64 {
         self.spawner.board().faults_fired.load(Relaxed)
     }
@@ -239,8 +244,10 @@ impl Supervisor {
             let preemption = (point > 0).then(|| Preemption {
                 point,
                 events: take(&outcome.preempted_for),
-                site: take(&outcome.site),
+                landmark: take(&outcome.landmark),
+                after: take(&outcome.preempted_after),
             });
+            let finished = take(&outcome.finished).checked_sub(1);
             let (address, usable) = (outcome.address.load(Relaxed), outcome.usable.load(Relaxed));
             outcome.address.store(0, Relaxed);
             if has_begun + points > 0 && detail.event > observations.last().map_or(0, |latest| latest.event) {
@@ -251,6 +258,7 @@ impl Supervisor {
                     usable,
                     points,
                     preemption,
+                    finished,
                 });
             }
         }

@@ -10,7 +10,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
 
 use lmatrace::Site;
-use rustix::mm::{self, MprotectFlags};
 use rustix::process::{self, Resource, Rlimit};
 
 use crate::candidate::Import;
@@ -38,15 +37,7 @@ pub fn replacement(name: &str) -> Option<*const ()> {
 
 /// `base` is where the library with these imports is loaded.
 pub fn arm(base: usize, imports: &[Import], site: Site, nth: u64, lasting: bool) -> io::Result<()> {
-    for (function, slot) in imports.iter().filter_map(|import| Some((replacement(&import.name)?, base + import.offset)))
-    {
-        // SAFETY: a relocation named this word of the library as the address of that function, whose type the
-        // replacement has. Faults are armed at a barrier, so no thread is calling through it.
-        unsafe {
-            mm::mprotect((slot / PAGE * PAGE) as *mut c_void, PAGE, MprotectFlags::READ | MprotectFlags::WRITE)?;
-            (slot as *mut *const ()).write(function);
-        }
-    }
+    super::imports::redirect(base, imports, replacement)?;
     COUNTDOWNS[site as usize].0.store(nth as i64, Relaxed);
     COUNTDOWNS[site as usize].1.store(lasting, Relaxed);
     Ok(())

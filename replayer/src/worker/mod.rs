@@ -3,8 +3,10 @@
 //! A supervisor starts this same executable again as a *spawner*, which never loads a candidate and so stays healthy.
 //! For each job it forks a worker: a fresh heap at the cost of a fork.
 
+mod clock;
 mod controlled;
 pub mod faults;
+pub mod imports;
 mod instruments;
 mod jitter;
 mod signals;
@@ -14,6 +16,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
 use lmatrace::Concurrency;
@@ -141,9 +144,9 @@ fn work(job: Job) -> io::Result<()> {
     }
 
     let Job { candidate, mut mode } = job;
-    let (concurrency, exploration) = match &mut mode {
-        Mode::Check(settings) => (settings.concurrency, settings.exploration.take()),
-        Mode::Time(_) => (Concurrency::Free, None),
+    let (concurrency, exploration, imports) = match &mut mode {
+        Mode::Check(settings) => (settings.concurrency, settings.exploration.take(), settings.imports.clone()),
+        Mode::Time(_) => (Concurrency::Free, None, Vec::new()),
     };
     let open = || Library::of(&candidate).unwrap_or_else(|cause| conclude(&Report::Blocked(cause)));
     let mut library = candidate.library.is_absolute().then(open);
@@ -163,6 +166,9 @@ fn work(job: Job) -> io::Result<()> {
 
     while let Some(Order::Execute { posted, is_last }) = message::receive(SOCKET)? {
         executor.reserve(posted.cells)?;
+        if board().hurries_clocks.load(Relaxed) != 0 {
+            imports::redirect(base, &imports, clock::replacement)?;
+        }
         // SAFETY: the order describes what is on the board, and `execute` returns only when no thread uses it.
         scheduler.execute(unsafe { board().view(posted) })?;
         coverage.iter().filter(|_| is_last).for_each(Coverage::collect);

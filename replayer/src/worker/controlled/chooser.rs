@@ -33,11 +33,13 @@ pub struct Chooser {
 }
 
 pub fn choose_by(exploration: Exploration) {
-    let (Exploration::Pct { seed, .. }
-    | Exploration::Sites { seed, .. }
-    | Exploration::Swaps { seed }
-    | Exploration::Focus { seed, .. }) = exploration;
-    let mut random = Rng::with_seed(seed);
+    let mut random = Rng::with_seed(match exploration {
+        Exploration::Pct { seed, .. }
+        | Exploration::Sites { seed, .. }
+        | Exploration::Swaps { seed }
+        | Exploration::Focus { seed, .. } => seed,
+        Exploration::Landmarks => 0,
+    });
     let changes = match exploration {
         Exploration::Pct { depth, points, .. } => (1..depth).map(|_| random.u64(..points.max(1))).collect(),
         _ => Vec::new(),
@@ -66,8 +68,17 @@ fn dullness(seed: u64, thread: ThreadId, point: Point, site: u32, address: usize
 impl Chooser {
     /// For how many events to preempt here, if at all.
     #[inline]
-    pub fn pause(&self, thread: ThreadId, point: Point, site: u32, address: usize) -> Option<u32> {
+    pub fn pause(
+        &self,
+        thread: ThreadId,
+        point: Point,
+        landmark: u32,
+        address: usize,
+        planned: [u32; 2],
+    ) -> Option<u32> {
+        let site = landmark >> 8;
         let is_chosen = match &self.exploration {
+            Exploration::Landmarks => return (landmark == planned[0]).then_some(planned[1]),
             Exploration::Pct { .. } => {
                 return self.changes.contains(&self.seen.fetch_add(1, Relaxed)).then_some(FOR_GOOD);
             }
@@ -86,7 +97,7 @@ impl Chooser {
     pub fn recurrences(&self, point: Point, events: u32) -> Option<u32> {
         let is_watched = point == Point::CompareAndSwap
             && events == FOR_GOOD
-            && !matches!(self.exploration, Exploration::Pct { .. });
+            && !matches!(self.exploration, Exploration::Pct { .. } | Exploration::Landmarks);
         is_watched.then(|| self.random.lock().expect("a panic ends the worker").u32(1..=3))
     }
 

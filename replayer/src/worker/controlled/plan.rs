@@ -146,6 +146,7 @@ impl Plan {
             self.settled += 1;
         }
         self.finished += 1;
+        self.view.outcomes[self.view.runs[run as usize].start as usize].finished.store(self.finished as u32, Relaxed);
         self.moves += 1;
         for member in self.members.values_mut() {
             if member.watch.take_if(|watch| watch.is_due(self.finished)).is_some() {

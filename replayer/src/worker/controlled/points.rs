@@ -55,6 +55,8 @@ struct Call {
 
 thread_local! {
     static CALL: Cell<Option<Call>> = const { Cell::new(None) };
+    /// How often this call has passed each site. A clash of hashes only changes what a landmark is called.
+    static VISITS: [Cell<u8>; 512] = const { [const { Cell::new(0) }; _] };
 }
 
 /// Written only by the thread whose turn it is.
@@ -67,6 +69,7 @@ pub fn passed() -> u64 {
 
 pub fn begin(thread: ThreadId, planned: [u32; 2], outcome: &'static Outcome) {
     PASSED.store(passed() + 1, Relaxed);
+    VISITS.with(|visits| visits.iter().for_each(|count| count.set(0)));
     CALL.set(Some(Call {
         thread,
         planned,
@@ -120,10 +123,16 @@ fn pass(call: &mut Call, point: Point, site: u32, address: usize) {
     call.outcome.points.store(call.points, Relaxed);
     let scattered = site.wrapping_mul(0x9e37_79b1) >> 16;
     count(scattered ^ std::mem::replace(&mut call.previous_site, scattered >> 1));
+    let visits = VISITS.with(|visits| {
+        let count = &visits[scattered as usize % visits.len()];
+        count.set(count.get().saturating_add(1));
+        count.get()
+    });
+    let landmark = site << 8 | u32::from(visits);
 
     let pause = match CHOOSER.get() {
         Some(chooser) if call.outcome.preempted_at.load(Relaxed) == 0 => {
-            chooser.pause(call.thread, point, site, address)
+            chooser.pause(call.thread, point, landmark, address, call.planned)
         }
         Some(_) => None,
         None => (call.points == call.planned[0]).then_some(call.planned[1]),
@@ -131,8 +140,9 @@ fn pass(call: &mut Call, point: Point, site: u32, address: usize) {
     if let Some(events) = pause {
         call.outcome.preempted_at.store(call.points, Relaxed);
         call.outcome.preempted_for.store(events, Relaxed);
-        call.outcome.site.store(site, Relaxed);
+        call.outcome.landmark.store(landmark, Relaxed);
         give_way(call.thread, |plan| {
+            call.outcome.preempted_after.store(plan.finished as u32, Relaxed);
             plan.moves += 1;
             if let Some(times) = CHOOSER.get().and_then(|chooser| chooser.recurrences(point, events)) {
                 plan.watch(call.thread, Recurrence::new(address, times, plan.finished, call.outcome));

@@ -1,0 +1,78 @@
+//! Repeats the steady cycles of a trace, and lets the oracles for leaks judge them.
+
+use lmatrace::{Checked, Concurrency, Event, Op};
+
+use super::cycle::{self, Cycle, Growth, Trend};
+use super::{Image, Session};
+use crate::supervisor::{Stop, Supervisor};
+use crate::{Finding, Kind};
+
+impl Session<'_> {
+    pub(super) fn follow_cycle(&mut self, image: &mut Image, checked: &Checked) -> Result<(), Stop> {
+        image.cycle.take_if(|cycle| !cycle.push(checked));
+        // A controlled schedule describes one pass over the events.
+        let can_repeat = self.build.candidate.contract.reclaims && self.header.concurrency != Concurrency::Controlled;
+        if matches!(checked.event.op, Op::Snapshot) && can_repeat {
+            if let Some(cycle) = image.cycle.take().filter(Cycle::is_closed) {
+                self.repeat(image, &cycle, checked.number)?;
+            }
+            let worker = self.settle(image, false)?;
+            self.run.heap_sizes.push(worker.memory().anonymous);
+            image.refused_before_cycle = worker.tally.refused;
+            image.cycle = (!image.admission.is_starved()).then(|| Cycle::after(checked));
+        }
+        Ok(())
+    }
+
+    fn repeat(&mut self, image: &mut Image, cycle: &Cycle, snapshot: u64) -> Result<(), Stop> {
+        let refused = image.refused_before_cycle;
+        let worker = self.settle(image, false)?;
+        let must_serve = self.watches(Kind::LostCapacity) && cycle.empties_heap() && worker.tally.refused == refused;
+        let cache_bytes = self.build.candidate.contract.cache_bytes;
+        let mut growth =
+            Growth::new(cycle, cache_bytes, self.is_hasty(), worker.memory().anonymous, worker.tally.novel_addresses);
+        loop {
+            let worker = self.run_rounds(image, cycle, growth.burst())?;
+            if must_serve && worker.tally.refused > refused {
+                return Err(cycle::lost_capacity(worker.tally.latest_refusal).into());
+            }
+            match growth.observe(worker.memory().anonymous, worker.tally.novel_addresses) {
+                _ if !self.watches(Kind::Leak) => return Ok(()),
+                Trend::Level => return Ok(()),
+                Trend::Rising => {}
+                Trend::Unbounded(finding) if self.outlasts_tidying(image, cycle, &growth, snapshot)? => {
+                    return Err(Finding { event: Some(snapshot), ..*finding }.into());
+                }
+                Trend::Unbounded(_) => return Ok(()),
+            }
+        }
+    }
+
+    /// Memory that decays with time can pile up as fast as a leak. But it stops once the allocator's clocks are
+    /// hurried, or it is asked to give memory back.
+    fn outlasts_tidying(
+        &mut self,
+        image: &mut Image,
+        cycle: &Cycle,
+        growth: &Growth,
+        snapshot: u64,
+    ) -> Result<bool, Stop> {
+        self.settle(image, false)?.hurry_clocks(true);
+        let event = Event::new(image.compiler.main_thread(), Op::Maintain);
+        let mut tidy_size_after = |rounds| {
+            self.run_rounds(image, cycle, rounds)?;
+            self.compile(image, &Checked { event, number: snapshot, slot: 0, generation: 0, live_bytes: 0 })?;
+            Ok::<_, Stop>(self.settle(image, false)?.memory().anonymous)
+        };
+        let (before, after) = (tidy_size_after(growth.encore().div_ceil(2))?, tidy_size_after(growth.encore())?);
+        self.settle(image, false)?.hurry_clocks(false);
+        Ok(growth.has_gone_on(after.saturating_sub(before)))
+    }
+
+    fn run_rounds<'i>(&mut self, image: &'i mut Image, cycle: &Cycle, rounds: u64) -> Result<&'i Supervisor, Stop> {
+        for _ in 0..rounds {
+            cycle.events.iter().try_for_each(|checked| self.compile(image, checked))?;
+        }
+        self.settle(image, false)
+    }
+}
