@@ -94,6 +94,8 @@ fn a_wrong_status_is_a_finding_at_its_event() {
             let finding = &outcome.json()["finding"];
             assert_eq!(json!([outcome.code, finding["kind"], finding["event"]]), json!([1, "wrong_status", event]));
         }
+        let program = &lab.run("minimize it.txt -a it.toml -o small.txt --json").json()["reproducer"];
+        assert_eq!([lab.reproduce(program, defect), lab.reproduce(program, "")], [1, 0], "{defect}");
     }
 }
 

@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::audit::{self, Audit};
-use super::sources::{compiler, run};
+use super::toolchain::{cc, run};
 use super::{Api, Candidate, Error, Sources, Variant, cache, elf};
 use crate::heap::direct;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString, Serialize)]
-#[strum(serialize_all = "lowercase")]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames, Serialize,
+)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 #[serde(rename_all = "lowercase")]
 pub enum Binding {
     /// Calls go through pointers. It needs no compiler.
@@ -57,9 +59,9 @@ impl Candidate {
     fn link_with_sources(&self, source: PathBuf, sources: &Sources) -> Result<PathBuf, Error> {
         // Only at link time can the compiler see which functions a port's tables hold.
         let sees_tables: &[&str] = if self.api == Api::Port { &["-flto", "-fno-semantic-interposition"] } else { &[] };
-        let mut compile = compiler(false);
+        let mut compile = cc();
         compile.args(DRIVER_FLAGS).args(sees_tables).arg("-c").arg(source);
-        let identity = [format!("{compile:?}").into_bytes(), run(compiler(false).arg("--version"))?].concat();
+        let identity = [format!("{compile:?}").into_bytes(), run(cc().arg("--version"))?.stdout].concat();
         let object = cache::make("driver.o", identity, |path| run(compile.arg("-o").arg(path)).map(drop))?;
 
         let mut sources = sources.clone();
@@ -69,7 +71,7 @@ impl Candidate {
     }
 
     fn link_with_library(&self, source: PathBuf) -> Result<PathBuf, Error> {
-        let mut link = compiler(false);
+        let mut link = cc();
         link.args(DRIVER_FLAGS).args(["-shared", "-Wl,-Bsymbolic"]).arg(source).arg("-Xlinker").arg(&self.library);
         let build_id = self.build_id().map_err(|cause| Error::in_file(&self.library, cause))?;
         cache::make("libdriver.so", format!("{link:?}{build_id}"), |path| run(link.arg("-o").arg(path)).map(drop))

@@ -15,8 +15,8 @@ pub fn make(
     let directory = cache_directory()?.join(hex::encode(&Sha256::digest(identity)[..16]));
     let path = directory.join(name);
     if !path.exists() {
-        std::fs::create_dir_all(&directory).map_err(|cause| blocked(&directory, cause))?;
-        let scratch = tempfile::tempdir_in(&directory).map_err(|cause| blocked(&directory, cause))?;
+        let scratch = std::fs::create_dir_all(&directory).and_then(|()| tempfile::tempdir_in(&directory));
+        let scratch = scratch.map_err(|cause| blocked(&directory, cause))?;
         write(&scratch.path().join(name))?;
         // Renamed, so that a command running beside this one never sees half a file.
         std::fs::rename(scratch.path().join(name), &path).map_err(|cause| blocked(&directory, cause))?;
@@ -29,7 +29,10 @@ pub fn store(name: &str, text: impl AsRef<[u8]>) -> Result<PathBuf, Error> {
 }
 
 fn blocked(path: &Path, cause: std::io::Error) -> Error {
-    Error::Blocked(format!("cannot build in {}: {cause}", path.display()))
+    Error::Blocked(format!(
+        "cannot build in {}: {cause}; set XDG_CACHE_HOME to a folder that you can write to",
+        path.display()
+    ))
 }
 
 fn cache_directory() -> Result<PathBuf, Error> {

@@ -6,7 +6,7 @@ use std::process::Command;
 use lmatrace::{Event, Header, Op, Origin, Trace};
 use serde::{Deserialize, Serialize};
 
-use super::sources::{compiler, run};
+use super::toolchain::{cc, run};
 use super::{Candidate, Error, Sources, Variant, cache};
 use crate::{Finding, Kind, Options, Replayer};
 
@@ -14,7 +14,17 @@ use crate::{Finding, Kind, Options, Replayer};
 pub const EXIT_CODE: i32 = 86;
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::EnumIter, Serialize, Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    strum::Display,
+    strum::EnumString,
+    strum::EnumIter,
+    strum::VariantNames,
+    Serialize,
+    Deserialize,
 )]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 #[serde(rename_all = "lowercase")]
@@ -95,7 +105,7 @@ fn fixture(tool: Tool) -> Result<crate::Verdict, Error> {
 fn runtime(tool: Tool) -> Result<PathBuf, Error> {
     let clang_name = if tool == Tool::Ubsan { "ubsan_standalone".into() } else { tool.to_string() };
     for name in [format!("libclang_rt.{clang_name}-x86_64.so"), format!("lib{tool}.so")] {
-        let found = run(compiler(false).arg(format!("-print-file-name={name}")))?;
+        let found = run(cc().arg(format!("-print-file-name={name}")))?.stdout;
         let path = PathBuf::from(String::from_utf8_lossy(&found).trim_end());
         if path.is_absolute() {
             return Ok(path);

@@ -11,7 +11,8 @@ use crate::heap::port;
 pub fn exports(path: &Path) -> Result<BTreeSet<String>, String> {
     let bytes = std::fs::read(path).map_err(|cause| cause.to_string())?;
     let file = object::File::parse(&bytes[..]).ok().filter(|file| file.kind() == ObjectKind::Dynamic);
-    let file = file.ok_or("not a shared library (the name of a manifest ends in .toml)")?;
+    let file = file
+        .ok_or("not a shared library; C or C++ files go into a manifest, a .toml file with `sources = [\"heap.c\"]`")?;
     if file.architecture() != Architecture::X86_64 {
         return Err(format!("it is built for {:?}, not for x86-64", file.architecture()));
     }
@@ -32,27 +33,4 @@ pub fn first_words<const N: usize>(path: &Path, name: &str) -> Option<[u32; N]> 
     let data =
         file.section_by_index(symbol.section_index()?).ok()?.data_range(symbol.address(), 4 * N as u64).ok()??;
     Some(data.as_chunks().0.first_chunk()?.map(u32::from_le_bytes))
-}
-
-/// Confirms the `wanted` prefix, or finds the one with most of the malloc family.
-pub fn choose_prefix(exports: &BTreeSet<String>, wanted: Option<&str>) -> Result<String, String> {
-    let has = |prefix: &str, function: &str| exports.contains(&format!("{prefix}{function}"));
-    let prefixes = exports.iter().filter_map(|name| name.strip_suffix("malloc"));
-    let mut prefixes: Vec<&str> = prefixes.filter(|prefix| has(prefix, "free")).collect();
-    let prefix = wanted.unwrap_or("");
-    if prefixes.contains(&prefix) {
-        return Ok(prefix.into());
-    }
-    if wanted.is_some() || prefixes.is_empty() {
-        let others = prefixes.first().map(|other| format!(", but it has {other}malloc")).unwrap_or_default();
-        return Err(format!("it does not define both {prefix}malloc and {prefix}free{others}"));
-    }
-    let family = ["calloc", "realloc", "aligned_alloc", "posix_memalign", "memalign"];
-    let members = |prefix: &str| family.iter().filter(|function| has(prefix, function)).count();
-    let most = prefixes.iter().map(|prefix| members(prefix)).max();
-    prefixes.retain(|prefix| Some(members(prefix)) == most);
-    match prefixes[..] {
-        [only] => Ok(only.into()),
-        _ => Err(format!("it has allocators with the prefixes {prefixes:?}; name one in a manifest")),
-    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use super::{Api, Candidate, Contract, Error, Sources, Strategy, Variant, cache, registry};
+use super::{Api, Candidate, Contract, Error, Sources, Strategy, Variant, cache, discovery};
 
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -23,21 +23,54 @@ struct Manifest {
     contract: Contract,
 }
 
-pub fn load(path: &Path) -> Result<Candidate, Error> {
-    let text = std::fs::read_to_string(path).map_err(|cause| Error::in_file(path, cause))?;
-    let mut manifest: Manifest = toml::from_str(&text).map_err(|cause| Error::in_file(path, cause))?;
-    manifest.contract.validate().map_err(|cause| Error::in_file(path, cause))?;
-    let is_name = |name: &str| {
-        let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
-        is_word && name.starts_with(|first: char| !first.is_ascii_digit())
-    };
-    if let Some((name, _)) = manifest.env.iter().find(|(name, value)| !is_name(name) || value.contains('\0')) {
-        return Err(Error::in_file(path, format!("env.{name:?} cannot be set as an environment variable")));
+impl Manifest {
+    fn read(path: &Path) -> Result<Self, String> {
+        let text = std::fs::read_to_string(path).map_err(|cause| cause.to_string())?;
+        let mut manifest: Self = toml::from_str(&text).map_err(|cause| cause.to_string())?;
+        manifest.contract.validate()?;
+        manifest.contract.dies_by = way_of_dying(&manifest.contract.dies_by)?;
+        if let Some((name, _)) = manifest.env.iter().find(|(name, value)| !is_variable(name) || value.contains('\0')) {
+            return Err(format!("env.{name:?} cannot be set as an environment variable"));
+        }
+        if let Some(flag) = manifest.cflags.iter().find(|flag| is_several_flags(flag)) {
+            return Err(format!(
+                "cflags has {flag:?}, which the compiler would take for one flag; give each its own string"
+            ));
+        }
+        manifest.name = manifest.name.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
+        Ok(manifest)
     }
+}
+
+fn is_variable(name: &str) -> bool {
+    let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    is_word && name.starts_with(|first: char| !first.is_ascii_digit())
+}
+
+/// `-DA=1 -DB` would silently define `A` as `1 -DB`.
+fn is_several_flags(flag: &str) -> bool {
+    let is_flag = |word: &str| word.strip_prefix('-').is_some_and(|rest| rest.starts_with(char::is_alphabetic));
+    flag.starts_with("-D") && !flag.contains(['"', '(']) && flag.split_whitespace().skip(1).any(is_flag)
+}
+
+/// As a crash is described. Under any other spelling, each detection would be reported as a crash.
+fn way_of_dying(text: &str) -> Result<String, String> {
+    let text = text.trim().to_uppercase();
+    if text == "EXIT" || text.starts_with("EXIT(") {
+        return Ok(text.to_lowercase());
+    }
+    let mut signals = (1..32).filter_map(signal_hook::low_level::signal_name);
+    let signal = signals.find(|&name| name == text || name.strip_prefix("SIG") == Some(&text));
+    signal.map(str::to_owned).ok_or("contract.dies_by must be a signal's name, such as \"SIGABRT\", or \"exit\"".into())
+}
+
+pub fn load(path: &Path) -> Result<Candidate, Error> {
+    let mut manifest = Manifest::read(path).map_err(|cause| Error::in_file(path, cause))?;
     let absolute = std::path::absolute(path).map_err(|cause| Error::in_file(path, cause))?;
     let directory = absolute.parent().expect("a file has a directory");
 
-    if matches!(manifest.api, Some(Api::Port | Api::Collector)) && !manifest.sources.is_empty() {
+    let may_be_port = manifest.api.map_or(manifest.prefix.is_none(), |api| matches!(api, Api::Port | Api::Collector));
+    if may_be_port && !manifest.sources.is_empty() {
         let header = cache::store("lma_port.h", lma_port::C_HEADER)?;
         manifest.cflags.push(format!("-I{}", header.with_file_name("").display()));
     }
@@ -46,17 +79,12 @@ pub fn load(path: &Path) -> Result<Candidate, Error> {
         files: manifest.sources,
         cflags: manifest.cflags,
     });
-    let library = match (&manifest.library, &sources) {
-        (Some(library), _) => {
-            let beside = directory.join(library);
-            let installed = || library.to_str().filter(|name| !name.contains('/')).and_then(registry::locate);
-            if beside.exists() { beside } else { installed().unwrap_or(beside) }
-        }
-        (None, Some(sources)) => sources.build(Variant::Plain)?,
+    let (api, prefix) = (manifest.api.or(manifest.prefix.as_ref().map(|_| Api::Malloc)), manifest.prefix.as_deref());
+    let found = match (&manifest.library, &sources) {
+        (Some(library), _) => Candidate::from_library(&discovery::locate(directory, library), api, prefix)?,
+        (None, Some(sources)) => Candidate::from_build(&sources.build(Variant::Plain)?, path, api, prefix)?,
         (None, None) => return Err(Error::in_file(path, "it needs `library` or `sources`")),
     };
-    let api = manifest.api.or(manifest.prefix.as_ref().map(|_| Api::Malloc));
-    let found = Candidate::from_library(&library, api, manifest.prefix.as_deref())?;
     for (key, is_given, api) in [
         ("prefix", manifest.prefix.is_some(), Api::Malloc),
         ("strategy", manifest.strategy.is_some(), Api::Libmemalloc),

@@ -1,23 +1,27 @@
 //! What is under test: a registered name, a manifest or a shared library, with what it promises.
 
+mod api;
 mod audit;
 mod binding;
 mod cache;
 mod contract;
 pub(crate) mod detector;
+mod discovery;
 pub(crate) mod elf;
 mod instrumentation;
 mod manifest;
 mod promises;
 pub mod registry;
 mod sources;
+pub mod toolchain;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::heap::{libmemalloc, port};
+use crate::heap::port;
+pub use api::{Api, Strategy};
 pub use audit::Audit;
 pub use binding::{Binding, Driver};
 pub use contract::{Contract, ReallocZero};
@@ -55,71 +59,6 @@ pub struct Candidate {
     pub discovered: Option<String>,
 }
 
-/// The shape of a candidate's interface.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[strum(serialize_all = "lowercase")]
-pub enum Api {
-    #[default]
-    Malloc,
-    Port,
-    Libmemalloc,
-    /// A port with the collector's table. A manifest may call it `port` as well.
-    Collector,
-    Boehm,
-    Lua,
-    /// Does nothing and serves no memory: the cost of the replay itself.
-    Empty,
-}
-
-impl Api {
-    /// The one that a library with these exports has.
-    fn of(exports: &BTreeSet<String>) -> Self {
-        [Api::Port, Api::Libmemalloc, Api::Collector, Api::Boehm, Api::Lua]
-            .into_iter()
-            .find(|api| api.missing(exports).is_none())
-            .unwrap_or_default()
-    }
-
-    /// The first symbol with a fixed name that it needs and that is not there.
-    fn missing(self, exports: &BTreeSet<String>) -> Option<&'static str> {
-        let needed: &[&str] = match self {
-            Api::Port => &[port::MAIN_TABLE],
-            Api::Libmemalloc => &libmemalloc::FUNCTIONS,
-            Api::Collector => &[lma_port::collector::TABLE],
-            Api::Boehm => &["GC_malloc", "GC_gcollect"],
-            Api::Lua => &["lua_newstate", "lua_newuserdatauv"],
-            Api::Malloc | Api::Empty => &[],
-        };
-        needed.iter().copied().find(|&symbol| !exports.contains(symbol))
-    }
-
-    /// Fills in what the interface itself settles.
-    fn complete(self, mut contract: Contract) -> Contract {
-        if matches!(self, Api::Port | Api::Libmemalloc) && contract.realloc_zero == ReallocZero::Unspecified {
-            contract.realloc_zero = ReallocZero::Keeps;
-        }
-        if self == Api::Libmemalloc {
-            contract.min_align.get_or_insert(8);
-        }
-        contract
-    }
-}
-
-/// How libmemalloc looks for a free block. The values are its own.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum Strategy {
-    #[default]
-    #[serde(alias = "first-fit")]
-    FirstFit,
-    #[serde(alias = "next-fit")]
-    NextFit,
-    #[serde(alias = "best-fit")]
-    BestFit,
-}
-
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The user's to mend.
@@ -150,47 +89,13 @@ impl Candidate {
         } else if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("toml")) {
             manifest::load(path)
         } else {
-            Self::from_library(path, None, None)
+            Self::from_library(&discovery::locate(Path::new(""), path), None, None)
         }
     }
 
     /// A port that is linked into this very program, such as the `LMA_PORT` of `lma_port::export!` in a test.
     pub fn linked(name: &str, tables: &'static lma_port::Tables) -> Self {
         Self { linked: Some(port::position(tables)), ..Self::named(name, Api::Port) }
-    }
-
-    /// Finds the interface and the prefix where they are not given.
-    fn from_library(path: &Path, api: Option<Api>, prefix: Option<&str>) -> Result<Self, Error> {
-        let library = std::path::absolute(path).map_err(|cause| Error::in_file(path, cause))?;
-        let exports = elf::exports(path).map_err(|cause| Error::in_file(path, cause))?;
-        let name = library.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let coverage_runtime = instrumentation::coverage_runtime(path)?;
-        let api =
-            api.map(|api| if api == Api::Port && Api::of(&exports) == Api::Collector { Api::Collector } else { api });
-        let mut candidate =
-            Self { library, coverage_runtime, ..Self::named(&name, api.unwrap_or_else(|| Api::of(&exports))) };
-        if let Some(symbol) = candidate.api.missing(&exports) {
-            return Err(Error::in_file(path, format!("it does not define {symbol}")));
-        }
-        let promises = crate::collector::promises(candidate.api, path).map_err(|cause| Error::in_file(path, cause))?;
-        candidate.contract = candidate.contract.within(promises).map_err(|cause| Error::in_file(path, cause))?;
-        if candidate.api != Api::Malloc {
-            candidate.discovered = api.is_none().then(|| format!("{name}: found the {} interface", candidate.api));
-            return Ok(candidate);
-        }
-
-        let found = elf::choose_prefix(&exports, prefix).map_err(|cause| Error::in_file(path, cause))?;
-        if prefix.is_none() && !found.is_empty() {
-            candidate.discovered =
-                Some(format!("{name}: found {found}malloc and {found}free, so the prefix is {found:?}"));
-        }
-        // A second C library in one process keeps off the program break, so it would not behave as it does alone.
-        if let Some(system) = registry::system_libc().filter(|system| is_copy(path, system)) {
-            candidate.discovered = Some(format!("{name}: a copy of {}, which stands in for it", system.display()));
-            candidate.library = system;
-        }
-        let replaces_malloc = ["malloc", "free", "calloc", "realloc"].iter().all(|&name| exports.contains(name));
-        Ok(Self { drop_in: replaces_malloc.then(|| candidate.library.clone()), prefix: found, ..candidate })
     }
 
     /// Whether it is the allocator that a program has when nothing is preloaded.
@@ -247,12 +152,4 @@ impl Candidate {
         use sha2::Digest;
         Ok(hex::encode(&sha2::Sha256::digest(std::fs::read(self.plain_library())?)[..8]))
     }
-}
-
-/// Whether two different files have the same contents.
-fn is_copy(path: &Path, original: &Path) -> bool {
-    let size = |path: &Path| path.metadata().ok().map(|metadata| metadata.len());
-    size(path) == size(original)
-        && path.canonicalize().ok() != original.canonicalize().ok()
-        && std::fs::read(path).ok() == std::fs::read(original).ok()
 }

@@ -7,6 +7,7 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::toolchain::{cc, cxx, run};
 use super::{Error, Tool, cache};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -66,7 +67,7 @@ fn runtime_object(name: &str, text: &str) -> Result<PathBuf, Error> {
     let source = cache::store(&format!("{name}.c"), text)?;
     cache::make(&format!("{name}.o"), [text, "object"].concat(), |object| {
         let flags = ["-O2", "-fPIC", "-mcx16", "-fvisibility=hidden", "-w", "-c", "-o"];
-        run(compiler(false).args(flags).arg(object).arg(source)).map(drop)
+        run(cc().args(flags).arg(object).arg(source)).map(drop)
     })
 }
 
@@ -92,31 +93,41 @@ impl Sources {
     /// Builds past the cache, with the objects beside `library`. Gives the commands and their warnings.
     pub fn build_at(&self, library: &Path, variant: Variant) -> Result<String, Error> {
         let mut log = String::new();
-        let mut run = |command: &mut Command| {
-            let warnings = output(command)?.stderr;
+        let mut logged = |command: &mut Command| {
+            let warnings = run(command)?.stderr;
             log += &format!("{command:?}\n{}", String::from_utf8_lossy(&warnings));
             Ok::<_, Error>(())
         };
         let objects: Vec<_> = (0..self.files.len()).map(|index| library.with_file_name(format!("{index}.o"))).collect();
         for (file, object) in self.files.iter().zip(&objects) {
-            run(self.compile(file, variant).arg("-c").arg("-o").arg(object))?;
+            logged(self.compile(file, variant).arg("-c").arg("-o").arg(object))?;
         }
         let mut link = self.compiler(self.files.iter().any(|file| is_cxx(file)));
         link.args(["-shared", "-pthread", "-o"]).arg(library).args(&objects);
-        run(link.args(variant.link_arguments()?).args(&self.cflags))?;
+        logged(link.args(variant.link_arguments()?).args(&self.cflags))?;
         Ok(log)
     }
 
-    /// Covers the commands and the preprocessed text, and with that every header.
+    /// Covers the commands and the preprocessed text, and with that every header. Evidence holds it, so it must not
+    /// change between releases.
     pub fn fingerprint(&self, variant: Variant) -> Result<String, Error> {
         let mut hash = Sha256::new();
         hash.update(format!("{variant:?}{:?}", variant.link_arguments()?));
         for file in &self.files {
             hash.update(format!("{:?}", self.compile(file, variant)));
-            hash.update(run(self.compiler(is_cxx(file)).arg("--version"))?);
-            hash.update(run(self.compile(file, variant).arg("-E"))?);
+            hash.update(run(self.compiler(is_cxx(file)).arg("--version"))?.stdout);
+            let text = run(self.compile(file, variant).arg("-E"))?.stdout;
+            // Plain assembly is not preprocessed.
+            hash.update(if text.is_empty() { self.contents(file) } else { text });
         }
+        let is_linked = |flag: &&Path| flag.extension().is_some_and(|ending| ending == "a" || ending == "o");
+        self.cflags.iter().map(Path::new).filter(is_linked).for_each(|file| hash.update(self.contents(file)));
         Ok(hex::encode(&hash.finalize()[..16]))
+    }
+
+    /// The compiler is left to complain of a file that is missing.
+    fn contents(&self, file: &Path) -> Vec<u8> {
+        std::fs::read(self.directory.join(file)).unwrap_or_default()
     }
 
     fn compile(&self, file: &Path, variant: Variant) -> Command {
@@ -125,29 +136,9 @@ impl Sources {
         command
     }
 
-    fn compiler(&self, cxx: bool) -> Command {
-        let mut command = compiler(cxx);
+    fn compiler(&self, for_cxx: bool) -> Command {
+        let mut command = if for_cxx { cxx() } else { cc() };
         command.current_dir(&self.directory);
         command
     }
-}
-
-pub(super) fn compiler(cxx: bool) -> Command {
-    let (variable, usual) = if cxx { ("CXX", "c++") } else { ("CC", "cc") };
-    Command::new(std::env::var_os(variable).unwrap_or_else(|| OsString::from(usual)))
-}
-
-/// Gives the command's standard output.
-pub(super) fn run(command: &mut Command) -> Result<Vec<u8>, Error> {
-    Ok(output(command)?.stdout)
-}
-
-fn output(command: &mut Command) -> Result<std::process::Output, Error> {
-    let output = command.output().map_err(|cause| {
-        Error::Blocked(format!("cannot run {}, which builds the sources: {cause}", command.get_program().display()))
-    })?;
-    if output.status.success() {
-        return Ok(output);
-    }
-    Err(Error::BadInput(format!("the sources do not build:\n{}", String::from_utf8_lossy(&output.stderr).trim_end())))
 }

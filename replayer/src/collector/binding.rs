@@ -7,7 +7,7 @@ use lma_port::collector::{Collector, TABLE};
 
 use crate::Candidate;
 use crate::candidate::{Api, Promises, elf};
-use crate::heap::Library;
+use crate::heap::{Library, one_file};
 
 type Find = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 /// Looks up the functions that it needs, and gives the name of one that is missing, or null.
@@ -79,6 +79,5 @@ pub fn binding_in_c(api: Api) -> String {
         Some(adapter) => (adapter.source, format!("#define LINK lma_{api}_link\n#define TABLE lma_{api}_table\n")),
         None => ("", String::new()),
     };
-    let files = [lma_port::C_HEADER, include_str!("c/link.h"), adapter, &choice, include_str!("c/standalone.c")];
-    files.iter().flat_map(|file| file.split_inclusive('\n')).filter(|line| !line.starts_with("#include \"")).collect()
+    one_file(&[lma_port::C_HEADER, include_str!("c/link.h"), adapter, &choice, include_str!("c/standalone.c")])
 }

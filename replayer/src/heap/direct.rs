@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use super::library::Library;
+use super::standalone::{adapter, one_file};
 use super::{Heap, OnBreach, on_breach, port};
 use crate::candidate::{Api, Candidate};
 
@@ -22,15 +23,7 @@ pub fn source(candidate: &Candidate, defines: impl Fn(&str) -> bool) -> String {
         let has = defines(&format!("{}{name}", candidate.prefix));
         writeln!(text, "#define HAS_{name} {}", u8::from(has)).expect("writing to a string cannot fail");
     }
-    let adapter = match candidate.api {
-        Api::Port => include_str!("c/port.c"),
-        Api::Libmemalloc => include_str!("c/libmemalloc.c"),
-        _ => include_str!("c/malloc.c"),
-    };
-    let files = [include_str!("c/heap.h"), lma_port::C_HEADER, adapter, include_str!("c/driver.c")];
-    let lines = files.into_iter().flat_map(|file| file.split_inclusive('\n'));
-    text.extend(lines.filter(|line| !line.starts_with("#include \"")));
-    text
+    one_file(&[&text, &adapter(candidate.api), include_str!("c/driver.c")])
 }
 
 /// Takes the table of a library that was built from [`source`]. Its candidate has been bound as `dynamic`.

@@ -23,6 +23,7 @@ use crate::message::Report;
 use crate::{Finding, Kind, worker};
 
 pub use library::Library;
+pub use standalone::one_file;
 
 pub type Address = *mut c_void;
 

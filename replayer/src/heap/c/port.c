@@ -33,7 +33,7 @@ static struct bound bound;
 #define UNSET ((void *)UINTPTR_MAX)
 
 /* As Contract::natural_align. */
-INLINE size_t natural_align(size_t size)
+INLINE size_t plain_align(size_t size)
 {
     if (bound.min_align)
         return bound.min_align;
@@ -56,7 +56,7 @@ INLINE void *result(int status, void *out, size_t size)
 static void *lma_adapt_aligned(size_t align, size_t size)
 {
     void *out = UNSET;
-    size_t least = natural_align(size);
+    size_t least = plain_align(size);
     int status = bound.port->allocate(bound.port->context, size, align < least ? least : align, &out);
     return result(status, out, size);
 }
@@ -78,7 +78,7 @@ static void *lma_adapt_allocate_zeroed(size_t count, size_t each)
     size_t size;
     if (__builtin_mul_overflow(count, each, &size))
         return NULL;
-    int status = bound.zeroed->allocate_zeroed(bound.port->context, size, natural_align(size), &out);
+    int status = bound.zeroed->allocate_zeroed(bound.port->context, size, plain_align(size), &out);
     return result(status, out, size);
 }
 
@@ -87,7 +87,7 @@ static void *lma_adapt_resize(void *address, size_t size)
     void *out = UNSET;
     if (!address)
         return lma_adapt_allocate(size);
-    int status = bound.realloc->reallocate(bound.port->context, address, size, natural_align(size), &out);
+    int status = bound.realloc->reallocate(bound.port->context, address, size, plain_align(size), &out);
     /* Even at size 0 success needs a block, since null says that the old one is still live. */
     return result(status, out, 1);
 }
