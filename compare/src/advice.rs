@@ -1,9 +1,8 @@
 //! From the figures to one recommendation.
 
-use crate::confirm::{can_be_named, drop_in};
 use crate::interval::leaders;
 use crate::units::{bytes, seconds};
-use crate::{Entry, Interval, Program, Recommendation, Workload};
+use crate::{Entry, Interval, Program, Recommendation, Workload, preload};
 
 /// A change of allocator is not worth less than this share of a real run, nor less than this many seconds.
 const WORTHWHILE_SHARE: f64 = 0.01;
@@ -49,7 +48,7 @@ pub fn recommend(entries: &[Entry], workload: &Workload, program: Option<&Progra
     if !confirmed && sound.len() > 1 {
         reasons.push(doubt(entry, workload).into());
     }
-    let apply = apply(entry, program).unwrap_or_else(|obstacle| {
+    let apply = preload::command(entry, program).unwrap_or_else(|obstacle| {
         reasons.push(obstacle.into());
         None
     });
@@ -78,7 +77,7 @@ fn choose<'a>(sound: &[&'a Entry], baseline: Option<&'a Entry>) -> Option<Choice
     if let Some(baseline) = baseline
         && (has(&fastest, baseline) || !is_worthwhile(entry, baseline, confirmed))
     {
-        (entry, confirmed) = (baseline, was_run);
+        (entry, confirmed) = (baseline, was_run && !sound.iter().any(|other| may_hide_gain(other, baseline)));
     }
     let others = fastest.iter().filter(|other| other.name != entry.name && has(&fastest, entry));
     Some(Choice { entry, tied: others.map(|other| other.name.clone()).collect(), confirmed })
@@ -90,8 +89,19 @@ fn is_worthwhile(entry: &Entry, baseline: &Entry, confirmed: bool) -> bool {
     if confirmed {
         return [REAL_TIME, REAL_CPU_TIME].into_iter().filter_map(saved).any(|saved| saved >= WORTHWHILE_SECONDS);
     }
+    predicted_gain(entry, baseline).is_some() && saved(REAL_CPU_TIME).is_none_or(|saved| saved > 0.0)
+}
+
+/// The seconds that the replay saves, if they matter.
+fn predicted_gain(entry: &Entry, baseline: &Entry) -> Option<f64> {
     let least = REAL_CPU_TIME(baseline).map_or(0.0, |run| run.median * WORTHWHILE_SHARE).max(WORTHWHILE_SECONDS);
-    saved(REPLAY_TIME).is_some_and(|saved| saved >= least) && saved(REAL_CPU_TIME).is_none_or(|saved| saved > 0.0)
+    Some(REPLAY_TIME(baseline)?.median - REPLAY_TIME(entry)?.median).filter(|&saved| saved >= least)
+}
+
+/// Whether the real runs leave room for half of the predicted gain, and so do not show that there is none.
+fn may_hide_gain(entry: &Entry, baseline: &Entry) -> bool {
+    let room = REAL_TIME(baseline).zip(REAL_TIME(entry)).map(|(before, after)| before.high - after.low);
+    room.zip(predicted_gain(entry, baseline)).is_some_and(|(room, gain)| room >= gain / 2.0)
 }
 
 fn gains(entry: &Entry, baseline: &Entry) -> Vec<String> {
@@ -120,24 +130,6 @@ fn doubt(entry: &Entry, workload: &Workload) -> &'static str {
     }
 }
 
-/// `None` if there is nothing to change. The error says why no command will do.
-fn apply(entry: &Entry, program: Option<&Program>) -> Result<Option<String>, &'static str> {
-    let Some(candidate) = entry.candidate.as_ref().filter(|_| !entry.is_baseline()) else { return Ok(None) };
-    let library = drop_in(entry).ok_or("It cannot be preloaded in place of malloc, so it has to be linked in.")?;
-    if !can_be_named(library) {
-        return Err("LD_PRELOAD cannot name a path with a space or a colon: move the library, then preload it.");
-    }
-    let preload = (!candidate.is_system()).then(|| ("LD_PRELOAD", library.to_string_lossy()));
-    let settings = candidate.env.iter().map(|(name, value)| (name.as_str(), value.into())).chain(preload);
-    let quote = |word: &str| shlex::try_quote(word).map_or_else(|_| "''".into(), String::from);
-    let mut words: Vec<_> = settings.map(|(name, value)| format!("{name}={}", quote(&value))).collect();
-    match program {
-        Some(program) => words.extend(program.command.iter().map(|word| quote(&word.to_string_lossy()))),
-        None => words.push("PROGRAM".into()),
-    }
-    Ok(Some(words.join(" ")))
-}
-
 #[cfg(test)]
 mod tests {
     use lma_replayer::Candidate;
@@ -161,7 +153,7 @@ mod tests {
                 cpu_seconds: time,
                 peak_rss_bytes: about(9.0, 1.0),
             }),
-            ..Entry::new(name, Ok(Candidate::empty())).unwrap()
+            ..Candidate::empty().into()
         }
     }
 
@@ -183,6 +175,8 @@ mod tests {
     fn noisy_real_runs_neither_confirm_nor_overrule() {
         let entries = [entry("old", 0.3, Some((1.0, 0.3))), entry("a", 0.1, Some((0.9, 0.3)))];
         assert_eq!(chosen(entries), ("a".into(), false));
+        let slower = |spread| chosen([entry("old", 0.3, Some((1.0, spread))), entry("a", 0.1, Some((1.01, spread)))]);
+        assert_eq!([slower(0.3), slower(0.02)], [("old".into(), false), ("old".into(), true)]);
     }
 
     #[test]

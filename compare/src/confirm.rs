@@ -1,12 +1,10 @@
 //! Runs the real program under the allocators that lead the replay.
 
-use std::ffi::OsString;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::time::{Duration, Instant};
 
 use crate::interval::leaders;
+use crate::preload::{drop_in, environment};
 use crate::runner::{self, Order, Run};
 use crate::{Entry, Interval, Program, RealRuns, Settings, Workload};
 
@@ -96,35 +94,6 @@ fn choose(entries: &[Entry], workload: &Workload) -> Vec<String> {
         workload.is_threaded || rank < LEADERS || entry.is_baseline() || tied.iter().any(|it| it.name == entry.name)
     };
     able.iter().enumerate().filter(is_chosen).map(|(_, entry)| entry.name.clone()).collect()
-}
-
-/// The library to preload. With an entry point missing, the program would mix its blocks with glibc's.
-pub fn drop_in(entry: &Entry) -> Option<&Path> {
-    let candidate = entry.candidate.as_ref()?;
-    candidate.drop_in.as_deref().filter(|_| entry.emulated.is_empty() || candidate.is_system())
-}
-
-/// `LD_PRELOAD` is split at spaces and colons.
-pub fn can_be_named(library: &Path) -> bool {
-    !library.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte))
-}
-
-/// `link` is a free path, for a library whose own cannot be named.
-fn environment(entry: &Entry, link: &Path) -> io::Result<Vec<(String, OsString)>> {
-    let candidate = entry.candidate.as_ref().expect("it has passed");
-    let mut env: Vec<_> = candidate.env.iter().map(|(name, value)| (name.clone(), value.into())).collect();
-    if let Some(mut library) = drop_in(entry).filter(|_| !candidate.is_system()) {
-        if !can_be_named(library) {
-            std::os::unix::fs::symlink(library, link)?;
-            library = link;
-        }
-        if !can_be_named(library) {
-            return Err(io::Error::other("LD_PRELOAD cannot name a path with a space or a colon; set TMPDIR"));
-        }
-        let all: Vec<OsString> = [library.into()].into_iter().chain(std::env::var_os("LD_PRELOAD")).collect();
-        env.push(("LD_PRELOAD".into(), all.join(":".as_ref())));
-    }
-    Ok(env)
 }
 
 /// How a run differs from the recorded one.

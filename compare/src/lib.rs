@@ -9,6 +9,7 @@ mod collectors;
 mod confirm;
 pub mod html;
 mod interval;
+mod preload;
 mod program;
 mod replays;
 mod result;

@@ -58,7 +58,7 @@ impl Replays<'_> {
                 entry.seconds = intervals.next().flatten();
             }
         }
-        let mut empty = Entry::new("empty", Ok(lma_replayer::Candidate::empty())).expect("no error was given");
+        let mut empty = Entry::from(lma_replayer::Candidate::empty());
         if heats[0].report(0, &mut empty) {
             empty.seconds = Interval::of(&heats[0].timings[0].seconds());
         }

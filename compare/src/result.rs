@@ -119,21 +119,31 @@ pub struct RealRuns {
     pub peak_rss_bytes: Interval,
 }
 
+impl From<Candidate> for Entry {
+    fn from(candidate: Candidate) -> Self {
+        let (blank, audit) = (Self::blocked(&candidate.name), candidate.driver.as_ref().map(|driver| driver.audit));
+        Self { status: Status::Planned, audit, candidate: Some(candidate), ..blank }
+    }
+}
+
 impl Entry {
     /// A candidate that is yet to be measured, or one that this machine lacks. Bad input stays an error.
     pub fn new(name: &str, resolved: Result<Candidate, Error>) -> Result<Self, Error> {
-        let (status, reason, candidate) = match resolved {
-            Ok(candidate) => (Status::Planned, None, Some(candidate)),
-            Err(Error::Blocked(reason)) => (Status::Blocked, Some(reason), None),
-            Err(bad_input) => return Err(bad_input),
-        };
-        Ok(Self {
-            name: candidate.as_ref().map_or(name, |candidate| &candidate.name).into(),
-            status,
-            reason,
+        match resolved {
+            Ok(candidate) => Ok(candidate.into()),
+            Err(Error::Blocked(reason)) => Ok(Self { reason: Some(reason), ..Self::blocked(name) }),
+            Err(bad_input) => Err(bad_input),
+        }
+    }
+
+    fn blocked(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            status: Status::Blocked,
+            reason: None,
             finding: None,
             emulated: Vec::new(),
-            audit: candidate.as_ref().and_then(|candidate| Some(candidate.driver.as_ref()?.audit)),
+            audit: None,
             seconds: None,
             peak_rss_bytes: None,
             memory: None,
@@ -142,8 +152,8 @@ impl Entry {
             census: None,
             real: None,
             real_failure: None,
-            candidate,
-        })
+            candidate: None,
+        }
     }
 
     pub(crate) fn make_names_unique(entries: &mut [Self]) {
