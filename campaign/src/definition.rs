@@ -8,6 +8,7 @@ use anyhow::{Context, ensure};
 use lma_replayer::candidate::Tool;
 use serde::{Deserialize, Serialize};
 
+use crate::group;
 use crate::waiver::Waiver;
 
 pub const BUILT_IN: [(&str, &str); 5] = [
@@ -100,9 +101,7 @@ impl Campaign {
 
     fn parse(default_name: String, source: &str, budget: Option<Duration>) -> anyhow::Result<Self> {
         let mut campaign: Self = toml::from_str(source)?;
-        if campaign.name.is_empty() {
-            campaign.name = default_name;
-        }
+        campaign.name = Some(campaign.name.trim()).filter(|name| !name.is_empty()).map_or(default_name, str::to_owned);
         if let Some(budget) = budget {
             campaign.soak = campaign.soak.map(|soak| soak.min(budget / 3));
             campaign.time = Some(budget - campaign.soak.unwrap_or_default());
@@ -121,17 +120,13 @@ impl Campaign {
         let Thresholds { lines, functions, branches } = self.coverage.unwrap_or_default();
         let is_percentage = |least: &f64| (0.0..=100.0).contains(least);
         ensure!([lines, functions, branches].iter().all(is_percentage), "a coverage threshold is from 0 to 100");
+        self.optional.iter().try_for_each(|optional| group::validate(optional)).context("`optional`")?;
         self.waivers.iter().zip(1..).try_for_each(|(it, number)| it.validate().context(format!("waiver {number}")))
     }
 
     pub(crate) fn is_optional(&self, id: &str) -> bool {
-        self.optional.iter().any(|group| is_within(id, group))
+        self.optional.iter().any(|optional| group::is_within(id, optional))
     }
-}
-
-/// Whether `group` is this case, or one of the levels above it.
-pub fn is_within(id: &str, group: &str) -> bool {
-    Path::new(id).starts_with(group)
 }
 
 #[cfg(test)]
@@ -144,11 +139,5 @@ mod tests {
             let campaign = Campaign::resolve(name, Some(Duration::from_secs(90))).unwrap();
             assert_eq!(campaign.time.unwrap() + campaign.soak.unwrap_or_default(), Duration::from_secs(90));
         }
-    }
-
-    #[test]
-    fn a_group_matches_whole_levels() {
-        assert!(is_within("fuzz/calls/1", "fuzz") && is_within("fuzz/calls/1", "fuzz/calls/1"));
-        assert!(!is_within("fuzz/calls/10", "fuzz/calls/1"));
     }
 }

@@ -12,6 +12,7 @@ mod conclusion;
 mod definition;
 mod evidence;
 mod executor;
+mod group;
 mod merge;
 mod plan;
 mod report;

@@ -12,7 +12,7 @@ use sha2::{Digest, Sha256};
 use strum::{Display, EnumIter, IntoEnumIterator};
 
 use crate::definition::Thresholds;
-use crate::{Campaign, catalogue};
+use crate::{Campaign, catalogue, group};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Plan {
@@ -186,6 +186,7 @@ impl Draft {
 
     fn add(&mut self, id: impl Into<String>, work: Work) {
         let id = id.into();
+        debug_assert!(group::validate(&id).is_ok(), "a campaign could not name {id}");
         // Short enough to type, and for any JSON reader to keep exact.
         let seed = stable_hash(&format!("{}/{id}", self.plan.seed)) % 1_000_000_000;
         let trace = self.traces.get(&id).map(lma_corpus::identity);

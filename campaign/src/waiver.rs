@@ -1,10 +1,10 @@
 //! Known failures that are not held against a run, for a while.
 
 use anyhow::ensure;
+use lma_replayer::Kind;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::CaseResult;
-use crate::definition::is_within;
+use crate::{CaseResult, group};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -21,7 +21,7 @@ pub struct Waiver {
 /// Takes a TOML date with or without quotes.
 fn date<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
     let text = match toml::Value::deserialize(deserializer)? {
-        toml::Value::String(text) => text,
+        toml::Value::String(text) => text.trim().into(),
         other => other.as_datetime().map(ToString::to_string).unwrap_or_default(),
     };
     let is_day = text.parse::<toml::value::Datetime>().is_ok_and(|it| it.date.is_some() && it.time.is_none());
@@ -30,8 +30,15 @@ fn date<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> 
 
 impl Waiver {
     pub fn validate(&self) -> anyhow::Result<()> {
-        let names = [&self.case, &self.signature].map(Option::as_deref);
-        ensure!(names != [None, None] && !names.contains(&Some("")), "it needs a `case`, a `signature` or both");
+        ensure!(self.case.is_some() || self.signature.is_some(), "it needs a `case`, a `signature` or both");
+        self.case.as_deref().map_or(Ok(()), group::validate)?;
+        if let Some(signature) = &self.signature {
+            let kind = signature.trim().split(':').next().unwrap_or_default();
+            ensure!(
+                kind.parse::<Kind>().is_ok(),
+                "{signature:?} is no signature; one looks like `overlap` or `misaligned:realloc`"
+            );
+        }
         ensure!(!self.reason.trim().is_empty(), "it needs a `reason`");
         Ok(())
     }
@@ -41,8 +48,8 @@ impl Waiver {
     }
 
     fn covers(&self, id: &str, signature: Option<&str>) -> bool {
-        self.case.as_deref().is_none_or(|group| is_within(id, group))
-            && self.signature.as_deref().is_none_or(|waived| signature == Some(waived))
+        self.case.as_deref().is_none_or(|waived| group::is_within(id, waived))
+            && self.signature.as_deref().is_none_or(|waived| signature == Some(waived.trim()))
     }
 }
 

@@ -1,7 +1,9 @@
 use std::process::Command;
 
+use serde_json::Value;
+
 use crate::lab::{is_there, outcome};
-use crate::support::{NARROW, QUICK, Report, lab_with};
+use crate::support::{NARROW, QUICK, Report, lab_with, text};
 
 #[test]
 fn a_finished_run_is_sealed_keeps_no_secret_and_shows_any_change() {
@@ -49,4 +51,33 @@ fn names_stay_text_in_every_report() {
         let failures = report.statuses().into_values().filter(|&status| status == "FAIL").count();
         assert_eq!(String::from_utf8_lossy(&parsed.unwrap().stdout).trim(), failures.to_string());
     }
+}
+
+/// Whether all that `earlier` says is in `now`, which may have gained fields.
+fn holds(now: &Value, earlier: &Value) -> bool {
+    match earlier {
+        Value::Object(fields) => fields.iter().all(|(key, value)| holds(&now[key], value)),
+        Value::Array(items) => items.iter().enumerate().all(|(index, item)| holds(&now[index], item)),
+        // Reading a fraction may change its last digit.
+        Value::Number(number) => now.as_f64().zip(number.as_f64()).is_some_and(|(a, b)| (a - b).abs() <= b * 1e-12),
+        _ => now == earlier,
+    }
+}
+
+/// `stored/` is four cases of a run that version 0.1.0 wrote. It is never to be written anew.
+#[test]
+fn evidence_of_the_first_release_opens_whole() {
+    let lab = lab_with("ignores_alignment");
+    std::os::unix::fs::symlink(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/campaign/stored"), lab.path("stored"))
+        .unwrap();
+    let merged = Report::of(&lab, "merge stored").expect(1, "FAIL");
+    assert_eq!(merged.json["reason"], "of 4 cases, 1 failed, 1 failed under a waiver, 2 passed");
+    let summary: Value = serde_json::from_str(&merged.read("summary.json")).unwrap();
+    for case in summary["cases"].as_array().unwrap() {
+        let stored = lab.read(&format!("stored/cases/{}/result.json", text(&case["id"])));
+        assert!(holds(case, &serde_json::from_str(&stored).unwrap()), "{case}");
+    }
+    let repeat = "replay --run stored --case contract/zero/aligned -a";
+    Report::of(&lab, &format!("{repeat} it.toml")).expect(1, "FAIL");
+    Report::of(&lab, &format!("{repeat} glibc")).expect(0, "PASS");
 }

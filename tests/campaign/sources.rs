@@ -45,11 +45,15 @@ fn coverage_has_its_denominators_and_a_threshold() {
 
 #[test]
 fn mutation_lists_the_survivors_and_leaves_the_sources_alone() {
-    let lab = lab_with_heap(HEAP, "[mutation]\nmutants = 10");
+    let lab = lab_with_heap("", "[mutation]\nmutants = 10");
+    // The name goes into the mutants' text, and has its accent as a Mac writes it.
+    let name = "my he\u{301}ap.c";
+    lab.write(name, HEAP);
+    lab.write("it.toml", lab.read("it.toml").replace("heap.c", name));
     let report = Report::of(&lab, QUICK).expect(0, "PASS");
-    let survivor = json!({ "file": "heap.c", "line": 5, "original": "statistic++;", "mutated": ";" });
+    let survivor = json!({ "file": name, "line": 5, "original": "statistic++;", "mutated": ";" });
     let expected = json!({ "possible": 2, "killed": 1, "invalid": 0, "survivors": [survivor] });
-    assert_eq!((&report.case("mutation")["figures"]["mutation"], lab.read("heap.c")), (&expected, HEAP.into()));
+    assert_eq!((&report.case("mutation")["figures"]["mutation"], lab.read(name)), (&expected, HEAP.into()));
 }
 
 #[test]

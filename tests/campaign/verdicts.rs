@@ -59,7 +59,7 @@ fn a_waiver_excuses_only_its_own_failure_until_it_expires_and_never_makes_a_pass
         lab.write("quick.toml", format!("\u{feff}\r\n[[waiver]]\r\nreason = 'known'\r\n{keys}\r\n"));
         Report::of(&lab, QUICK)
     };
-    let waived = with_waiver("signature = 'misaligned:aligned_alloc'\r\nexpires = 2999-01-01").expect(0, "PASS");
+    let waived = with_waiver("signature = 'misaligned:aligned_alloc '\r\nexpires = 2999-01-01").expect(0, "PASS");
     let case = waived.case("contract/align/256-to-4k");
     assert_eq!(json!([case["status"], case["waivers"][0]["reason"]]), json!(["FAIL", "known"]));
     assert!(waived.read("junit.xml").contains("<skipped message=\"FAIL: misaligned"));
@@ -91,6 +91,9 @@ fn bad_input_is_refused_before_any_work() {
         ("time.toml", "[fuzz]"),
         ("date.toml", "[[waiver]]\ncase = 'soak'\nreason = 'r'\nexpires = 'soon'"),
         ("all.toml", "[[waiver]]\nreason = 'r'\nexpires = 2999-01-01"),
+        ("level.toml", "optional = ['']"),
+        ("case.toml", "[[waiver]]\ncase = 'contracts'\nreason = 'r'\nexpires = 2999-01-01"),
+        ("kind.toml", "[[waiver]]\nsignature = 'FAIL misaligned'\nreason = 'r'\nexpires = 2999-01-01"),
         ("share.toml", "[coverage]\nlines = 101"),
     ] {
         lab.write(name, contents);
@@ -101,6 +104,11 @@ fn bad_input_is_refused_before_any_work() {
         ("test -a glibc --campaign time.toml", "`time`"),
         ("test -a glibc --campaign date.toml", "a date"),
         ("test -a glibc --campaign all.toml", "waiver 1"),
+        ("test -a glibc --campaign level.toml", "`optional`: \"\" names no case"),
+        ("test -a glibc --campaign case.toml", "\"contracts\" names no case"),
+        ("test -a glibc --campaign kind.toml", "is no signature"),
+        ("test -a glibc --max-memory 4096", "needs a unit"),
+        ("test -a glibc --executor cloud", "local, slurm"),
         ("test -a glibc --campaign share.toml", "0 to 100"),
         ("test -a glibc --shard 0/4", "from 1 to 4"),
         ("test -a glibc --shard 5/4", "from 1 to 4"),

@@ -98,7 +98,7 @@ fn read_counts(objects: &Path, sources: &Sources) -> Result<Vec<Unit>, Error> {
     let blocked = |cause: &dyn std::fmt::Display| {
         Error::Blocked(format!("coverage needs gcc 9 or later, and the gcov that matches it as $GCOV: {cause}"))
     };
-    let mut gcov = machine::tool("GCOV", "gcov");
+    let mut gcov = machine::gcov();
     gcov.args(["--json-format", "--stdout", "--branch-probabilities"]).current_dir(objects);
     let output = gcov.args((0..sources.files.len()).map(|index| format!("{index}.o"))).output();
     let output = output.map_err(|cause| blocked(&cause))?;

@@ -29,7 +29,7 @@ impl Bench<'_> {
             idle: Duration::ZERO,
             confirms: false,
         };
-        let entries = vec![Entry::new("", Ok(self.candidate().clone()))?];
+        let entries = vec![Entry::from(self.candidate().clone())];
         let mut comparison =
             lma_compare::compare(&self.run.trace_path(&task.case.id), None, entries, &settings, &|_| {})?;
         let entry = comparison.allocators.pop().context("the comparison lost its candidate")?;

@@ -8,7 +8,6 @@ use anyhow::{Context, bail};
 use lmatrace::Output;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use walkdir::WalkDir;
 
 pub fn about(path: &Path) -> impl Fn() -> String {
     || path.display().to_string()
@@ -40,18 +39,9 @@ pub fn copy(from: &Path, to: &Path) -> anyhow::Result<()> {
     stage(to, File::open(from).with_context(about(from))?)?.commit().with_context(about(to))
 }
 
-/// Relative to the folder, which need not exist. Hidden files are half-written or an editor's, and are left out.
+/// Relative to the folder, which need not exist.
 pub fn files_under(folder: &Path) -> anyhow::Result<Vec<PathBuf>> {
-    let mut files = Vec::new();
-    let walk = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter();
-    let visible = walk.filter_entry(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
-    for entry in visible.filter(|_| folder.exists()) {
-        let path = entry?.into_path();
-        if path.is_file() {
-            files.push(path.strip_prefix(folder)?.into());
-        }
-    }
-    Ok(files)
+    lma_corpus::files_in(folder)?.iter().map(|path| Ok(path.strip_prefix(folder)?.into())).collect()
 }
 
 /// Copies the files that `to` does not have yet.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
 
+use lma_replayer::candidate::toolchain;
 use serde_json::json;
 
 use super::files::write_json;
@@ -41,9 +42,9 @@ pub fn record(folder: &Path) -> anyhow::Result<()> {
     });
     let tools = json!({
         "lma-lab": env!("CARGO_PKG_VERSION"),
-        "cc": version(tool("CC", "cc")),
-        "c++": version(tool("CXX", "c++")),
-        "gcov": version(tool("GCOV", "gcov")),
+        "cc": version(toolchain::cc()),
+        "c++": version(toolchain::cxx()),
+        "gcov": version(gcov()),
         "libc": version(Command::new("ldd")),
         "valgrind": version(Command::new("valgrind")),
     });
@@ -51,9 +52,8 @@ pub fn record(folder: &Path) -> anyhow::Result<()> {
     write_json(&folder.join("tools.json"), &tools)
 }
 
-/// The program that `variable` names, or else the usual one.
-pub fn tool(variable: &str, usual: &str) -> Command {
-    Command::new(std::env::var_os(variable).unwrap_or(usual.into()))
+pub fn gcov() -> Command {
+    toolchain::tool("GCOV", "gcov")
 }
 
 pub fn processor() -> String {

@@ -91,8 +91,8 @@ impl Run {
     pub fn create(draft: Draft, manifest: Manifest, surroundings: &Surroundings) -> anyhow::Result<Self> {
         Self::begin(draft.plan, manifest, surroundings, |run| {
             files::copy(&run.manifest.candidate.library, &run.root.join(LIBRARY))?;
-            for part in ["regressions", "findings", "seeds", "inputs"] {
-                files::copy_missing(&surroundings.corpus.root().join(part), &run.corpus().root().join(part))?;
+            for (original, copy) in surroundings.corpus.folders().iter().zip(&run.corpus().folders()) {
+                files::copy_missing(original, copy)?;
             }
             let save = |(id, trace): (&String, &Trace)| {
                 files::write(&run.trace_path(id), trace.to_bytes(lmatrace::Form::Binary))
@@ -115,7 +115,7 @@ impl Run {
         let root = out.join(day_of(&started)).join(&series).join(&id);
         let baseline = match &surroundings.baseline {
             Some(run) => Some(run.root.clone()),
-            None => Self::latest(&out, &series, &manifest).map(|run| run.root),
+            None => Self::latest(&out, &series, &manifest, &plan).map(|run| run.root),
         };
         let corpus = std::path::absolute(surroundings.corpus.root())?;
         let run = Self { root, plan, manifest: Manifest { id, started, corpus, baseline, ..manifest } };
@@ -129,12 +129,16 @@ impl Run {
         Ok(run)
     }
 
-    fn latest(out: &Path, series: &Path, like: &Manifest) -> Option<Self> {
+    fn latest(out: &Path, series: &Path, like: &Manifest, plan: &Plan) -> Option<Self> {
         let children = |folder: &Path| folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
         let runs = children(out).flat_map(|day| children(&day.join(series))).filter_map(|root| Self::open(&root).ok());
         let part = |manifest: &Manifest| manifest.shard.map(|shard| (shard, manifest.shards));
-        runs.filter(|run| run.is_sealed() && part(&run.manifest) == part(like))
-            .max_by_key(|run| run.manifest.started.clone())
+        // Different names can come to the same folder.
+        runs.filter(|run| {
+            run.manifest.candidate.name == like.candidate.name && run.plan.campaign.name == plan.campaign.name
+        })
+        .filter(|run| run.is_sealed() && part(&run.manifest) == part(like))
+        .max_by_key(|run| run.manifest.started.clone())
     }
 
     pub fn open(root: &Path) -> anyhow::Result<Self> {

@@ -15,7 +15,7 @@ const TICK: Duration = Duration::from_millis(100);
 /// In the folder of each shard.
 const LOG: &str = "output.log";
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
 pub enum Executor {
     #[default]

@@ -1,0 +1,178 @@
+//! The folders of a corpus.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use lmatrace::{Output, Trace};
+use sha2::{Digest, Sha256};
+use walkdir::{DirEntry, WalkDir};
+
+use crate::{Entry, Error, annotated, at, file_stem, identity, shipped};
+
+/// A part of a corpus.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shelf {
+    /// Reduced failures that nobody has vouched for yet. The next run tries them first.
+    Findings,
+    /// Traces that every candidate must pass.
+    Regressions,
+    /// The user's own traces, such as recordings, of which the fuzzer splices in pieces.
+    Seeds,
+}
+
+#[derive(Clone, Debug)]
+pub struct Corpus {
+    root: PathBuf,
+}
+
+impl Corpus {
+    /// Nothing is created until something is stored.
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self { root: root.into() }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    fn folder(&self, shelf: Shelf) -> PathBuf {
+        self.root.join(match shelf {
+            Shelf::Findings => "findings",
+            Shelf::Regressions => "regressions",
+            Shelf::Seeds => "seeds",
+        })
+    }
+
+    /// The fuzzer's inputs that reached something new. Each is a recipe for a trace, and any bytes are a valid one.
+    pub fn inputs(&self) -> PathBuf {
+        self.root.join("inputs")
+    }
+
+    /// All that it keeps files in. Its root may hold other things of the user's.
+    pub fn folders(&self) -> [PathBuf; 4] {
+        [self.folder(Shelf::Regressions), self.folder(Shelf::Findings), self.folder(Shelf::Seeds), self.inputs()]
+    }
+
+    pub fn paths(&self, shelf: Shelf) -> Result<Vec<PathBuf>, Error> {
+        files_in(&self.folder(shelf))
+    }
+
+    pub fn entries(&self, shelf: Shelf) -> Result<Vec<Entry>, Error> {
+        self.paths(shelf)?.iter().map(|path| Entry::open(path)).collect()
+    }
+
+    /// The trace at this path, or the one finding whose name starts like this.
+    pub fn find(&self, name: &Path) -> Result<Entry, Error> {
+        if name.is_file() {
+            return Entry::open(name);
+        }
+        let mut found = self.entries(Shelf::Findings)?;
+        found.retain(|entry| entry.name.starts_with(&*name.to_string_lossy()));
+        match <[Entry; 1]>::try_from(found) {
+            Ok([entry]) => Ok(entry),
+            Err(found) => {
+                let cause =
+                    format!("no such file, and {} findings in {} start like this", found.len(), self.root.display());
+                Err(at(name)(io::Error::other(cause)))
+            }
+        }
+    }
+
+    /// The shipped regressions, and then this corpus's own.
+    pub fn regressions(&self) -> Result<Vec<Entry>, Error> {
+        Ok([shipped(), self.entries(Shelf::Regressions)?].concat())
+    }
+
+    /// Stores a trace unless the shelf has it already. Gives its path, and whether it is new.
+    pub fn add(
+        &self,
+        shelf: Shelf,
+        label: &str,
+        trace: &Trace,
+        provenance: &[String],
+    ) -> Result<(PathBuf, bool), Error> {
+        let wanted = identity(trace);
+        if let Some(path) =
+            self.entries(shelf)?.into_iter().find(|entry| identity(&entry.trace) == wanted).and_then(|entry| entry.path)
+        {
+            return Ok((path, false));
+        }
+        let folder = self.folder(shelf);
+        fs::create_dir_all(&folder).map_err(at(&folder))?;
+        let path = folder.join(format!("{}.txt", file_stem(label, trace)));
+        Output::save(&path, annotated(trace, provenance)).map_err(at(&path))?;
+        Ok((path, true))
+    }
+
+    /// Adds a trace to the regressions, and only then takes it out of the findings.
+    pub fn promote(&self, entry: &Entry, note: String) -> Result<(PathBuf, bool), Error> {
+        let wanted = identity(&entry.trace);
+        let label = entry.name.strip_suffix(&wanted).unwrap_or(&entry.name);
+        let stored = self.add(Shelf::Regressions, label, &entry.trace, &[&entry.provenance[..], &[note]].concat())?;
+        for finding in self.entries(Shelf::Findings)?.into_iter().filter(|finding| identity(&finding.trace) == wanted) {
+            finding.path.iter().try_for_each(|path| fs::remove_file(path).map_err(at(path)))?;
+        }
+        Ok(stored)
+    }
+
+    pub fn add_input(&self, input: &[u8]) -> Result<(), Error> {
+        let path = self.inputs().join(hex::encode(&Sha256::digest(input)[..10]));
+        fs::create_dir_all(self.inputs()).and_then(|()| Output::save(&path, input)).map_err(at(&path))
+    }
+
+    pub fn input_paths(&self) -> Result<Vec<PathBuf>, Error> {
+        files_in(&self.inputs())
+    }
+}
+
+/// All files below a folder, which need not exist, in order. Hidden ones are half-written or an editor's.
+pub fn files_in(folder: &Path) -> Result<Vec<PathBuf>, Error> {
+    if !folder.try_exists().map_err(at(folder))? {
+        return Ok(Vec::new());
+    }
+    let is_visible = |entry: &DirEntry| !entry.file_name().as_encoded_bytes().starts_with(b".");
+    let walk = WalkDir::new(folder).min_depth(1).sort_by_file_name().into_iter();
+    let entries = walk.filter_entry(is_visible).collect::<Result<Vec<_>, _>>();
+    let entries = entries.map_err(io::Error::from).map_err(at(folder))?;
+    Ok(entries.into_iter().map(DirEntry::into_path).filter(|path| path.is_file()).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn trace(lines: &str) -> Trace {
+        Trace::from_bytes(format!("LMA-TRACE/1\n{lines}\nfinish").as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn promotion_moves_a_finding_with_its_provenance_and_makes_no_twin() {
+        let folder = tempfile::tempdir().unwrap();
+        let corpus = Corpus::at(folder.path());
+        let notes = ["found in\nfree o7".to_owned()];
+        let (path, is_new) = corpus.add(Shelf::Findings, "crash:../x", &trace("alloc o1 size=8"), &notes).unwrap();
+        assert!(is_new && path.file_name().unwrap().to_str().unwrap().starts_with("crash-x-"));
+        let twin = trace("seed 5\nt3 alloc o9 size=8");
+        assert_eq!(corpus.add(Shelf::Findings, "other", &twin, &[]).unwrap(), (path.clone(), false));
+
+        let entry = Entry::open(&path).unwrap();
+        assert!(corpus.promote(&entry, "passes".into()).unwrap().1);
+        assert!(!corpus.promote(&entry, "again".into()).unwrap().1);
+        let regressions = corpus.entries(Shelf::Regressions).unwrap();
+        assert_eq!((regressions.len(), &regressions[0].name), (1, &entry.name));
+        assert_eq!(regressions[0].provenance, ["found in", "free o7", "passes"]);
+        assert_eq!(corpus.paths(Shelf::Findings).unwrap().len(), 0);
+    }
+
+    #[test]
+    fn a_regression_in_a_folder_of_its_own_is_not_passed_over() {
+        let folder = tempfile::tempdir().unwrap();
+        for name in ["regressions/2030/deep.txt", "regressions/top.txt", "regressions/.hidden/half.txt"] {
+            let path = folder.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            trace("alloc o1 size=8").save(&path).unwrap();
+        }
+        let entries = Corpus::at(folder.path()).entries(Shelf::Regressions).unwrap();
+        assert_eq!(entries.iter().map(|entry| &entry.name).collect::<Vec<_>>(), ["deep", "top"]);
+    }
+}
