@@ -12,7 +12,7 @@ use crate::{candidate, terminal};
 )]
 pub struct Args {
     /// A name from the list, a shared library, or a manifest (.toml)
-    #[arg(value_name = "CANDIDATE")]
+    #[arg(value_name = "CANDIDATE", value_hint = clap::ValueHint::FilePath)]
     name: Option<String>,
     /// Print lma_port.h, the C interface for an allocator that does not look like malloc
     #[arg(long, conflicts_with_all = ["name", "json"])]

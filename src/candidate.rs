@@ -2,20 +2,24 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use bytesize::ByteSize;
+use clap::ValueHint::FilePath;
 use lma_replayer::candidate::Tool;
 use lma_replayer::{Candidate, Kind, Options, Replayer, candidate};
+
+use crate::terminal;
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
     /// A name from `lma-lab allocators`, a shared library, or a manifest (.toml)
-    #[arg(short, long, value_name = "CANDIDATE")]
+    #[arg(short, long, value_name = "CANDIDATE", value_hint = FilePath)]
     pub allocator: String,
     #[command(flatten)]
     limits: Limits,
     /// Run it under asan, ubsan or tsan, which need its sources, or under valgrind
-    #[arg(long, value_name = "TOOL")]
+    #[arg(long, value_name = "TOOL", ignore_case = true, value_parser = terminal::one_of::<Tool>())]
     detector: Option<Tool>,
     /// Look past findings of this kind or signature; may be repeated
     #[arg(long, value_name = "FINDING", value_parser = parse_ignored)]
@@ -24,11 +28,11 @@ pub struct Args {
 
 #[derive(clap::Args)]
 pub struct Limits {
-    /// How long the allocator may go without finishing a call before that is a TIMEOUT
+    /// How long the allocator may go without finishing a call before that is a TIMEOUT, such as 30s
     #[arg(long, value_name = "DURATION", value_parser = parse_timeout)]
     timeout: Option<Duration>,
-    /// The most memory that the allocator's process may take before that is a RESOURCE_KILL
-    #[arg(long, value_name = "SIZE")]
+    /// The most memory that the allocator's process may take before that is a RESOURCE_KILL, such as 4GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_memory)]
     max_memory: Option<ByteSize>,
 }
 
@@ -68,14 +72,13 @@ impl Limits {
 /// Says what the lab found out by itself.
 pub fn resolve(text: &str) -> Result<Candidate, candidate::Error> {
     let candidate = Candidate::resolve(text)?;
-    candidate.discovered.iter().for_each(|discovered| eprintln!("lma-lab: {discovered}"));
+    candidate.discovered.iter().for_each(|discovered| eprintln!("lma-lab: {}: {discovered}", candidate.name));
     Ok(candidate)
 }
 
 fn parse_ignored(text: &str) -> anyhow::Result<String> {
-    let kind = text.split(':').next().unwrap_or_default().parse::<Kind>();
-    let kind = kind
-        .map_err(|_| anyhow::anyhow!("no finding is of this kind; one looks like `overlap` or `misaligned:realloc`"))?;
+    let kind = text.split(':').next().unwrap_or_default().parse::<Kind>().ok();
+    let kind = kind.context("no finding is of this kind; one looks like `overlap` or `misaligned:realloc`")?;
     anyhow::ensure!(kind.can_be_ignored(), "a replay cannot go on past a {kind}");
     Ok(text.into())
 }
@@ -85,4 +88,9 @@ fn parse_timeout(text: &str) -> anyhow::Result<Duration> {
     let timeout = humantime::parse_duration(text)?;
     anyhow::ensure!(timeout >= Duration::from_millis(100), "it must be at least 100ms");
     Ok(timeout)
+}
+
+/// A bare number is bytes, and one this small was meant as something else.
+fn parse_memory(text: &str) -> Result<ByteSize, String> {
+    Some(text.parse()?).filter(|&size| size >= ByteSize::mb(1)).ok_or("it needs a unit, as in 500MB or 4GiB".into())
 }

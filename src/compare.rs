@@ -1,16 +1,17 @@
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
-use indicatif::ProgressStyle;
+use clap::ValueHint::FilePath;
 use lma_compare::{Comparison, Entry, Program, Settings, Table, html};
 use lma_replayer::candidate::{Binding, registry};
 use lma_replayer::{Options, Status};
-use lmatrace::Output;
+use lmatrace::{Output, Reader};
 
 use crate::{candidate, terminal};
 
@@ -28,7 +29,7 @@ pub struct Args {
     #[arg(required_unless_present = "command", conflicts_with_all = ["command", "output"])]
     trace: Option<PathBuf>,
     /// A name, a shared library or a manifest; repeat it for each [default: every installed malloc]
-    #[arg(short, long = "allocator", value_name = "CANDIDATE")]
+    #[arg(short, long = "allocator", value_name = "CANDIDATE", value_hint = FilePath)]
     allocators: Vec<String>,
     /// Write a report that needs no other file
     #[arg(long, value_name = "FILE")]
@@ -49,7 +50,7 @@ pub struct Args {
     #[arg(long)]
     no_touch: bool,
     /// `static` builds the driver against each allocator with a C compiler, for direct calls
-    #[arg(long, default_value_t, value_name = "dynamic|static")]
+    #[arg(long, default_value_t, ignore_case = true, value_parser = terminal::one_of::<Binding>())]
     binding: Binding,
     #[command(flatten)]
     limits: candidate::Limits,
@@ -85,7 +86,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         idle: args.idle,
         confirms: !args.no_confirm,
     };
-    let bar = terminal::progress(0, "").with_style(ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}")?);
+    let bar = terminal::spinner();
     let outcome =
         lma_compare::compare(trace, program.as_ref(), entries, &settings, &|it| bar.set_message(it.to_owned()));
     drop(bar);
@@ -128,8 +129,14 @@ fn create_report(path: &Path, args: &Args) -> anyhow::Result<Output> {
     Output::create(path).with_context(|| terminal::about(path))
 }
 
-/// A pipe can be read only once, so it is copied.
+/// The trace as a file. A pipe can be read only once, so it is copied.
 fn rereadable<'a>(trace: &'a Path, scratch: &'a Path) -> anyhow::Result<&'a Path> {
+    let is_program = |file: Metadata| file.is_file() && file.mode() & 0o111 != 0 && Reader::open(trace).is_err();
+    anyhow::ensure!(
+        !trace.metadata().map_or_else(|cause| cause.kind() == io::ErrorKind::NotFound, is_program),
+        "there is no trace {0}; if that is a program, run `lma-lab compare -- {0}`",
+        trace.display()
+    );
     if trace.is_file() {
         return Ok(trace);
     }

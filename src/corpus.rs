@@ -1,11 +1,11 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use lma_corpus::{Corpus, Entry, Shelf};
-use lma_fuzz::suite::{self, Case};
+use lma_fuzz::suite;
 use lma_replayer::Status;
 
-use crate::{candidate, fuzz, terminal};
+use crate::{candidate, cases, fuzz, terminal};
 
 /// Keep findings as regressions, and replay them
 #[derive(clap::Args)]
@@ -42,11 +42,10 @@ enum Action {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    if let Some(root) = args.corpus.as_ref().filter(|_| !matches!(args.action, Action::Promote { .. })) {
-        // A mistyped folder would otherwise pass, on the shipped regressions alone.
-        anyhow::ensure!(root.is_dir(), "{} is not a folder", root.display());
-    }
-    let corpus = Corpus::at(args.corpus.unwrap_or_else(|| [fuzz::OUT, "corpus"].iter().collect()));
+    let corpus = match (args.corpus, &args.action) {
+        (Some(root), Action::Promote { .. }) => Corpus::at(root),
+        (root, _) => open(root.as_deref())?,
+    };
     match args.action {
         Action::List => list(&corpus, args.json)?,
         Action::Promote { finding, allocator } => {
@@ -58,7 +57,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             let cases =
                 suite::run(&replayer, bar.wrap_iter(regressions.into_iter()).map(|entry| (entry.name, entry.trace)))?;
             drop(bar);
-            return print_cases(&cases, Status::Pass, args.json);
+            return cases::show(&cases, Status::Pass, args.json);
         }
         Action::Prune(candidate) => {
             let (candidate, bar) =
@@ -72,6 +71,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The corpus that the user names, or else the one that `fuzz` fills.
+pub fn open(root: Option<&Path>) -> anyhow::Result<Corpus> {
+    let Some(root) = root else { return Ok(Corpus::at(Path::new(fuzz::OUT).join("corpus"))) };
+    // A mistyped folder would otherwise pass, on the shipped regressions alone.
+    anyhow::ensure!(root.is_dir(), "{} is not a folder", root.display());
+    Ok(Corpus::at(root))
 }
 
 fn list(corpus: &Corpus, json: bool) -> anyhow::Result<()> {
@@ -99,7 +106,7 @@ fn promote(corpus: &Corpus, entry: Entry, allocator: &str, json: bool) -> anyhow
         eprintln!(
             "lma-lab: not promoted, since it has to pass first; name a fixed build or another sound allocator with -a"
         );
-        return print_cases(&[case], Status::Pass, json);
+        return cases::show(&[case], Status::Pass, json);
     }
     let (path, is_new) =
         corpus.promote(&entry, format!("passes on {} (build {})", candidate.name, candidate.build_id()?))?;
@@ -111,20 +118,4 @@ fn promote(corpus: &Corpus, entry: Entry, allocator: &str, json: bool) -> anyhow
         terminal::print(format!("{} {}", if is_new { "promoted to" } else { "already there as" }, path.display()))?;
     }
     Ok(ExitCode::SUCCESS)
-}
-
-/// `success` is the status of the whole if nothing went wrong.
-pub fn print_cases(cases: &[Case], success: Status, json: bool) -> anyhow::Result<ExitCode> {
-    let status = suite::overall(cases, success);
-    if json {
-        terminal::print_json(&serde_json::json!({ "status": status, "cases": cases }))?;
-    } else {
-        let rows = cases
-            .iter()
-            .map(|case| vec![case.id.clone(), case.status.to_string(), case.reason.clone().unwrap_or_default()]);
-        let as_wanted = cases.iter().filter(|case| case.status.exit_code() == 0).count();
-        terminal::print(terminal::table(&["case", "status", ""], 3, rows))?;
-        terminal::print(format!("{status}: {as_wanted} of {} as they should be", cases.len()))?;
-    }
-    Ok(status.exit_code().into())
 }

@@ -39,7 +39,8 @@ pub struct Args {
     /// How many engines run at once [default: the number of processors]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     jobs: Option<u16>,
-    #[arg(long, default_value = "libfuzzer", value_name = "libfuzzer|afl")]
+    /// What chooses the inputs; afl needs the afl++ package
+    #[arg(long, default_value = "libfuzzer", ignore_case = true, value_parser = terminal::one_of::<Engine>())]
     engine: Engine,
     /// Stop after this many distinct findings
     #[arg(long, value_name = "N", default_value = "30")]

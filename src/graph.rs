@@ -14,6 +14,7 @@ use crate::{candidate, terminal};
     after_help = "Examples:\n  lma-lab graph chain --size 1000000 -a lua -o chain.lmat\n  lma-lab graph random -a lua -a boehm -o both.lmat"
 )]
 pub struct Args {
+    /// What the graph looks like
     #[arg(value_parser = PossibleValuesParser::new(Shape::NAMES).try_map(|name| name.parse::<Shape>()))]
     shape: Shape,
     /// A collector that must be able to run it; repeat it for each
@@ -22,6 +23,7 @@ pub struct Args {
     /// About how many objects or edits
     #[arg(long, value_name = "N", default_value = "20000", value_parser = clap::value_parser!(u32).range(1..=10_000_000))]
     size: u32,
+    /// The same seed gives the same trace
     #[arg(long, value_name = "N", default_value = "0")]
     seed: u64,
     /// Text if the name ends in .txt, else binary

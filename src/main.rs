@@ -3,7 +3,9 @@
 mod allocators;
 mod campaign;
 mod candidate;
+mod cases;
 mod compare;
+mod completions;
 mod convert;
 mod corpus;
 mod dump;
@@ -12,6 +14,8 @@ mod fuzz;
 mod graph;
 mod import;
 mod info;
+mod job;
+mod man;
 mod merge;
 mod minimize;
 mod misuse;
@@ -26,15 +30,29 @@ mod verify;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{Parser, Subcommand};
 
 /// The lab's own memory must not come from glibc's heap, which may be the one under test.
 #[global_allocator]
 static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
 
-/// Records what a program asks of malloc, and replays that on any allocator.
+const OVERVIEW: &str = "\
+Examples:
+  lma-lab compare -- ./service                 which allocator should I ship?
+  lma-lab record -o app.lmat -- ./app          is that crash my code...
+  lma-lab replay app.lmat -a jemalloc          ...or the allocator?
+  lma-lab fuzz -a ./libmine.so                 what breaks my allocator or collector?
+  lma-lab test -a mine.toml --campaign pr      may we merge?
+
+Exit codes, except for record:
+  0  done, and nothing was found
+  1  an allocator is at fault
+  2  wrong usage or bad input
+  3  something could not run";
+
+/// Record what a program asks of malloc, replay that on any allocator, and fuzz allocators and garbage collectors
 #[derive(Parser)]
-#[command(version)]
+#[command(version, after_help = OVERVIEW)]
 enum Command {
     Compare(compare::Args),
     Record(record::Args),
@@ -49,16 +67,23 @@ enum Command {
     Merge(merge::Args),
     Verify(verify::Args),
     Campaign(campaign::Args),
-    #[command(name = lma_campaign::JOB_COMMAND, hide = true)]
-    Job(test::JobArgs),
-    #[command(name = lma_fuzz::engine::COMMAND, hide = true)]
-    Engine(fuzz::EngineArgs),
     Allocators(allocators::Args),
     Import(import::Args),
     Info(info::Args),
     Dump(dump::Args),
     Convert(convert::Args),
     Slice(slice::Args),
+    Completions(completions::Args),
+    Man(man::Args),
+}
+
+// What the lab starts itself as. These are apart, since completions would offer even a hidden command.
+#[derive(Parser)]
+enum Internal {
+    #[command(name = lma_campaign::JOB_COMMAND)]
+    Job(job::Args),
+    #[command(name = lma_fuzz::engine::COMMAND)]
+    Engine(fuzz::EngineArgs),
 }
 
 /// Wrong usage or bad input.
@@ -67,17 +92,31 @@ const BAD_INPUT: u8 = 2;
 const RECORD_FAILED: u8 = 125;
 
 fn main() -> ExitCode {
-    let failure =
-        if std::env::args_os().nth(1).is_some_and(|word| word == "record") { RECORD_FAILED } else { BAD_INPUT };
-    let command = match Command::try_parse() {
-        Ok(command) => command,
+    let verb = std::env::args_os().nth(1).unwrap_or_default();
+    let failure = if verb == "record" { RECORD_FAILED } else { BAD_INPUT };
+    let outcome = match verb.to_str() {
+        Some(verb) if Internal::has_subcommand(verb) => Internal::try_parse().map(serve),
+        _ => Command::try_parse().map(run),
+    };
+    match outcome {
+        Ok(Ok(code)) => code,
+        Ok(Err(error)) => {
+            eprintln!("lma-lab: {error:#}");
+            match error.downcast_ref() {
+                Some(lma_replayer::candidate::Error::Blocked(_)) => lma_replayer::Status::Blocked.exit_code().into(),
+                _ => failure.into(),
+            }
+        }
         Err(usage) if usage.use_stderr() => {
             usage.print().ok();
-            return failure.into();
+            failure.into()
         }
         Err(help) => help.exit(),
-    };
-    let outcome = match command {
+    }
+}
+
+fn run(command: Command) -> anyhow::Result<ExitCode> {
+    match command {
         Command::Compare(args) => compare::run(args),
         Command::Record(args) => record::run(args),
         Command::Replay(args) => replay::run(args),
@@ -91,23 +130,20 @@ fn main() -> ExitCode {
         Command::Merge(args) => merge::run(args),
         Command::Verify(args) => verify::run(args),
         Command::Campaign(args) => campaign::run(args),
-        Command::Job(args) => test::serve(args),
-        Command::Engine(args) => fuzz::serve(args),
         Command::Allocators(args) => allocators::run(args),
         Command::Import(args) => import::run(args),
         Command::Info(args) => info::run(args),
-        Command::Dump(args) => dump::run(args),
+        Command::Dump(args) => dump::run(args).or_else(terminal::excuse_closed_pipe),
         Command::Slice(args) => slice::run(args),
         Command::Convert(args) => convert::run(args),
-    };
-    outcome.unwrap_or_else(|error| {
-        if terminal::is_closed_pipe(&error) {
-            return ExitCode::SUCCESS;
-        }
-        eprintln!("lma-lab: {error:#}");
-        match error.downcast_ref() {
-            Some(lma_replayer::candidate::Error::Blocked(_)) => lma_replayer::Status::Blocked.exit_code().into(),
-            _ => failure.into(),
-        }
-    })
+        Command::Completions(args) => completions::run(args),
+        Command::Man(args) => man::run(args),
+    }
+}
+
+fn serve(command: Internal) -> anyhow::Result<ExitCode> {
+    match command {
+        Internal::Job(args) => job::run(args),
+        Internal::Engine(args) => fuzz::serve(args),
+    }
 }

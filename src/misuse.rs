@@ -2,7 +2,7 @@ use std::process::ExitCode;
 
 use lma_replayer::Status;
 
-use crate::candidate;
+use crate::{candidate, cases};
 
 /// Check that a hardened allocator detects double frees, invalid frees, overflows and writes after free
 #[derive(clap::Args)]
@@ -17,5 +17,5 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let cases = lma_fuzz::suite::run(&args.candidate.replayer()?, lma_fuzz::misuse::traces())?;
-    crate::corpus::print_cases(&cases, Status::ExpectedDetection, args.json)
+    cases::show(&cases, Status::ExpectedDetection, args.json)
 }

@@ -20,7 +20,7 @@ pub struct Args {
     #[command(flatten)]
     candidate: candidate::Args,
     /// `static` builds the driver against the allocator with a C compiler, for direct calls
-    #[arg(long, default_value_t, value_name = "dynamic|static")]
+    #[arg(long, default_value_t, ignore_case = true, value_parser = terminal::one_of::<Binding>())]
     binding: Binding,
     /// Check every byte of blocks over 256 KiB too, instead of samples
     #[arg(long)]

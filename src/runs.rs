@@ -4,10 +4,9 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use lma_campaign::{CaseResult, Run, Summary, Surroundings};
-use lma_corpus::Corpus;
 use lma_replayer::Status;
 
-use crate::{fuzz, terminal};
+use crate::{corpus, fuzz, terminal};
 
 /// Longer lists are left to the report.
 const MOST_ROWS: usize = 25;
@@ -27,13 +26,10 @@ pub struct Places {
 
 impl Places {
     pub fn surroundings(&self) -> anyhow::Result<Surroundings> {
-        // A mistyped corpus would otherwise pass, without its regressions.
-        for folder in self.corpus.iter().chain(self.output.exists().then_some(&self.output)) {
-            anyhow::ensure!(folder.is_dir(), "{} is not a folder", folder.display());
-        }
+        anyhow::ensure!(self.output.is_dir() || !self.output.exists(), "{} is not a folder", self.output.display());
         Ok(Surroundings {
             out: self.output.clone(),
-            corpus: Corpus::at(self.corpus.clone().unwrap_or_else(|| [fuzz::OUT, "corpus"].iter().collect())),
+            corpus: corpus::open(self.corpus.as_deref())?,
             baseline: self.baseline.as_deref().map(Run::find).transpose()?,
         })
     }
@@ -82,7 +78,8 @@ fn describe(run: Option<&Path>, summary: &Summary) -> String {
         lines.extend(
             Some(run.join("report.html")).filter(|it| it.exists()).map(|it| format!("report: {}", it.display())),
         );
-        lines.extend((!summary.complete).then(|| format!("to finish it: lma-lab test --resume {run:?}")));
+        let folder = shlex::try_quote(&run.to_string_lossy()).map(String::from).ok().filter(|_| !summary.complete);
+        lines.extend(folder.map(|folder| format!("to finish it: lma-lab test --resume {folder}")));
     }
     lines.join("\n")
 }

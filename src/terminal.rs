@@ -3,14 +3,18 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
+use std::process::ExitCode;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::Context;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use lmatrace::{Ending, Reader, Summary, Trace};
 use signal_hook::consts::{SIGINT, SIGTERM};
+use strum::VariantNames;
 
 /// About 2.4 GB, of which a reduction holds a few copies.
 const EVENTS_IN_MEMORY: usize = 50_000_000;
@@ -108,8 +112,12 @@ pub fn warn_of_caveats(summary: &Summary) {
     caveats(summary).iter().for_each(|caveat| eprintln!("lma-lab: {caveat}"));
 }
 
+/// A reader that has gone changes nothing: the exit code is still the verdict's.
 pub fn print(text: impl std::fmt::Display) -> io::Result<()> {
-    writeln!(io::stdout(), "{text}")
+    match writeln!(io::stdout(), "{text}") {
+        Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome,
+    }
 }
 
 pub fn print_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
@@ -129,7 +137,18 @@ pub fn table(head: &[&str], left: usize, rows: impl IntoIterator<Item = Vec<Stri
     table.trim_fmt()
 }
 
-/// Whether the reader of standard output has had enough, as `head` does.
-pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+/// For a command that gives no verdict, and whose reader may have had enough, as `head` does.
+pub fn excuse_closed_pipe(error: anyhow::Error) -> anyhow::Result<ExitCode> {
+    match error.downcast_ref::<io::Error>() {
+        Some(cause) if cause.kind() == io::ErrorKind::BrokenPipe => Ok(ExitCode::SUCCESS),
+        _ => Err(error),
+    }
+}
+
+/// Parses the name of a variant, and lets help, errors and completions list them all.
+pub fn one_of<T>() -> impl TypedValueParser<Value = T>
+where
+    T: VariantNames + FromStr<Err = strum::ParseError> + Clone + Send + Sync + 'static,
+{
+    PossibleValuesParser::new(T::VARIANTS).try_map(|name| name.parse::<T>())
 }

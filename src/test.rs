@@ -1,4 +1,3 @@
-use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -7,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::Context;
+use clap::ValueHint::FilePath;
 use indicatif::ProgressBar;
 use lma_campaign::{Campaign, CaseResult, Draft, Executor, Manifest, Progress, Run, Summary, shard};
 use lma_replayer::Status;
@@ -20,10 +20,10 @@ use crate::{candidate, runs, terminal};
                         lma-lab test -a jemalloc --time 30s\n  lma-lab test -a mine.toml --campaign nightly --shard 2/4")]
 pub struct Args {
     /// A name from `lma-lab allocators`, a shared library, or a manifest (.toml)
-    #[arg(short, long, value_name = "CANDIDATE", required_unless_present = "resume")]
+    #[arg(short, long, value_name = "CANDIDATE", value_hint = FilePath, required_unless_present = "resume")]
     allocator: Option<String>,
     /// pr, nightly, weekly, release, all-applicable, or a file such as `lma-lab campaign nightly` prints
-    #[arg(long, value_name = "NAME", default_value = "pr")]
+    #[arg(long, value_name = "NAME", value_hint = FilePath, default_value = "pr")]
     campaign: String,
     /// Only show the plan
     #[arg(long)]
@@ -40,7 +40,8 @@ pub struct Args {
     /// Run all of N shards side by side, and join them [default: 1, and 4 on Slurm]
     #[arg(long, value_name = "N", conflicts_with = "shard")]
     shards: Option<u32>,
-    #[arg(long, default_value_t, value_name = "local|slurm")]
+    /// Where the shards run
+    #[arg(long, default_value_t, ignore_case = true, value_parser = terminal::one_of::<Executor>())]
     executor: Executor,
     /// How many fuzzing engines each shard runs [default: its share of the processors, and 1 on Slurm]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
@@ -126,21 +127,4 @@ impl Progress for Display {
     fn is_cancelled(&self) -> bool {
         self.cancellation.load(Relaxed)
     }
-}
-
-/// What an executor starts: one shard, or with none the end of the run.
-#[derive(clap::Args)]
-pub struct JobArgs {
-    run: PathBuf,
-    #[arg(long)]
-    shard: Option<u32>,
-    #[arg(long, default_value = "1")]
-    jobs: NonZeroUsize,
-}
-
-pub fn serve(args: JobArgs) -> anyhow::Result<ExitCode> {
-    let run = Run::open(&args.run)?;
-    let Some(number) = args.shard else { return runs::conclude(&run, Ok(()), false) };
-    let cancellation = terminal::cancellation()?;
-    shard::run(&run, number, args.jobs.get(), &|| cancellation.load(Relaxed)).map(|()| ExitCode::SUCCESS)
 }

@@ -175,6 +175,7 @@ fn bad_input_leaves_an_earlier_report_alone() {
         ("dead.txt -a glibc", "o1 is not live"),
         ("idle.txt -a glibc", "no allocator call"),
         ("absent.txt -a glibc", "absent.txt"),
+        ("/bin/sh -a glibc", "compare -- /bin/sh"),
         ("report.html -a glibc", "is the input"),
         ("-a nonesuch -- touch ran", "nonesuch"),
         ("-a glibc -- ./absent", "cannot run"),
