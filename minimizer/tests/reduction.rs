@@ -60,6 +60,20 @@ fn many_small_objects_become_one_large_one() {
 }
 
 #[test]
+fn a_wave_that_must_fill_whole_batches_is_scaled_down() {
+    let wave = (1..=128).map(|object| Op::malloc(object, 8)).chain((1..=128).map(Op::free));
+    let trace = Trace { header: Header::new(Origin::Generated), events: wave.map(|op| Event::new(0, op)).collect() };
+    let frees_four_batches = |trace: &Trace| {
+        let batch =
+            trace.events.iter().filter_map(|event| event.op.size()).map(|size| (32768 / size.max(1)).clamp(2, 32));
+        batch
+            .max()
+            .is_some_and(|batch| trace.events.iter().filter(|event| event.op.frees()).count() as u64 == 4 * batch)
+    };
+    assert_eq!(reduce(trace, ALWAYS, frees_four_batches).calls(), 16);
+}
+
+#[test]
 fn a_failure_that_shows_one_time_in_three_is_reduced() {
     let runs = AtomicU64::new(0);
     let sometimes = |trace: &Trace| runs.fetch_add(1, Relaxed).is_multiple_of(3) && has_large_remote_free(trace);

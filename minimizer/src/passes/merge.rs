@@ -1,5 +1,6 @@
 //! Passes that do the same to the heap in fewer calls. They reach what removal alone cannot, such as a full heap.
 
+use foldhash::HashMap;
 use lmatrace::{Op, Trace};
 
 use super::remove::remove_at;
@@ -41,6 +42,37 @@ pub fn halve_and_double(problem: &mut Problem<'_>) {
             return;
         }
     }
+}
+
+/// The same waves in fewer and larger blocks, of which it takes fewer to fill a cache or a span.
+pub fn scale(problem: &mut Problem<'_>) {
+    const WORTHWHILE_CALLS: u64 = 20;
+    let calls = problem.best().calls();
+    if !(WORTHWHILE_CALLS..=4 * SHORT as u64).contains(&calls) || problem.is_flaky() {
+        return;
+    }
+    let strides = [64, 32, 16, 8, 4, 2].into_iter().filter(|&stride| stride < calls);
+    let choices: Vec<_> = strides.flat_map(|stride| (8..=17).map(move |shift| (stride, 1 << shift))).collect();
+    problem.first_of(&choices, |trace, &(stride, size)| {
+        keep_one_in(trace, stride);
+        trace.events.iter_mut().filter_map(|event| size_mut(&mut event.op)).for_each(|old| *old = size.max(*old));
+    });
+}
+
+/// Keeps one in `stride` of the objects that each thread frees, and of those that it leaves live. A wave turns at its
+/// last free and at its first allocation, so those stay.
+fn keep_one_in(trace: &mut Trace, stride: u64) {
+    let (mut kept, mut counts) = (HashMap::default(), HashMap::default());
+    let frees = trace.events.iter().rev().filter(|event| event.op.frees());
+    for event in frees.chain(trace.events.iter().filter(|event| event.op.creates())) {
+        kept.entry(event.op.object()).or_insert_with(|| {
+            let count = counts.entry((event.thread, event.op.frees())).or_insert(0);
+            std::mem::replace(count, *count + 1) % stride == 0
+        });
+    }
+    let mut indices = creations(trace);
+    indices.retain(|&index| !kept[&trace.events[index].op.object()]);
+    remove_at(trace, &indices);
 }
 
 /// One object in place of two that were created close together.

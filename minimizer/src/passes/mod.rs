@@ -28,8 +28,12 @@ pub fn minimize(problem: &mut Problem<'_>) {
         bulk.iter().chain(&coarse).chain(&fine).for_each(|pass| pass(problem));
         if problem.best().header.profile == lmatrace::Profile::Collector {
             [graph::plain_events, graph::merge_objects, graph::trade].iter().for_each(|pass| pass(problem));
-        } else if problem.cost() == before {
-            merge::shake(problem);
+        } else {
+            for last_resort in [merge::scale, threads::idle_main, merge::shake] {
+                if problem.cost() == before {
+                    last_resort(problem);
+                }
+            }
         }
         if problem.cost() == before || problem.is_over() {
             break;

@@ -1,6 +1,6 @@
 //! Passes over threads and schedules.
 
-use lmatrace::{Concurrency, Op, ThreadId, Trace};
+use lmatrace::{Concurrency, Event, Op, ThreadId, Trace};
 
 use super::{distinct, remove};
 use crate::Problem;
@@ -63,6 +63,16 @@ pub fn remove(problem: &mut Problem<'_>) {
             trace.events.retain(|event| !gone.contains(&event.thread));
         },
     );
+}
+
+/// The first thread never exits. Where the others must, it has to stay, but it may not need any call.
+pub fn idle_main(problem: &mut Problem<'_>) {
+    if let [main, _, ..] = threads(problem.best())[..] {
+        problem.attempt(|trace| {
+            trace.events.retain(|event| event.thread != main);
+            trace.events.insert(0, Event::new(main, Op::Attach));
+        });
+    }
 }
 
 pub fn merge(problem: &mut Problem<'_>) {
