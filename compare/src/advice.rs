@@ -7,6 +7,8 @@ use crate::{Entry, Interval, Program, Recommendation, Workload, preload};
 /// A change of allocator is not worth less than this share of a real run, nor less than this many seconds.
 const WORTHWHILE_SHARE: f64 = 0.01;
 const WORTHWHILE_SECONDS: f64 = 0.001;
+/// A leaner candidate is worth a mention from this much on.
+const WORTHWHILE_BYTES: u64 = 1 << 20;
 
 type Figure = fn(&Entry) -> Option<Interval>;
 
@@ -18,7 +20,7 @@ const REAL_PEAK: Figure = |entry| Some(entry.real.as_ref()?.peak_rss_bytes);
 pub fn recommend(entries: &[Entry], workload: &Workload, program: Option<&Program>) -> Option<Recommendation> {
     let sound: Vec<_> = entries.iter().filter(|entry| entry.is_contender() && entry.real_failure.is_none()).collect();
     let baseline = sound.iter().copied().find(|entry| entry.is_baseline());
-    let Choice { entry, tied, confirmed } = choose(&sound, baseline)?;
+    let Choice { entry, tied, tiebreak, confirmed } = choose(&sound, baseline)?;
 
     let mut reasons = Vec::new();
     match baseline {
@@ -32,19 +34,13 @@ pub fn recommend(entries: &[Entry], workload: &Workload, program: Option<&Progra
         None => reasons.extend(entry.seconds.map(|time| format!("The replay takes {} with it.", seconds(time.median)))),
     }
     if !tied.is_empty() {
-        reasons.push(format!("In speed it ties with {}.", tied.join(", ")));
+        reasons.push(format!(
+            "In speed it ties with {}{}.",
+            tied.join(", "),
+            tiebreak.map(|it| format!("; {it} decides")).unwrap_or_default()
+        ));
     }
-    let leanest = leaders(sound.iter().copied(), Entry::peak_interval);
-    if let Some(lean) = leanest
-        .iter()
-        .find(|lean| lean.is_baseline())
-        .or(leanest.first())
-        .filter(|_| leanest.iter().all(|lean| lean.name != entry.name))
-        && let Some((less, more)) = lean.peak_rss_bytes.zip(entry.peak_rss_bytes)
-    {
-        let (less, more) = (bytes(less as f64), bytes(more as f64));
-        reasons.push(format!("If memory matters more, take {}: its heap peaks at {less}, not {more}.", lean.name));
-    }
+    reasons.extend(leaner(entry, &sound));
     if !confirmed && sound.len() > 1 {
         reasons.push(doubt(entry, workload).into());
     }
@@ -58,7 +54,10 @@ pub fn recommend(entries: &[Entry], workload: &Workload, program: Option<&Progra
 
 struct Choice<'a> {
     entry: &'a Entry,
+    /// By real time, or by replay if there is none.
     tied: Vec<String>,
+    /// The figure that set it apart from those.
+    tiebreak: Option<&'static str>,
     confirmed: bool,
 }
 
@@ -68,19 +67,23 @@ fn choose<'a>(sound: &[&'a Entry], baseline: Option<&'a Entry>) -> Option<Choice
     let has = |pool: &[&Entry], entry: &Entry| pool.iter().any(|member| member.name == entry.name);
     // Real runs overrule the replay, unless its leaders are all among those that could not be run.
     let was_run = narrow(sound, REPLAY_TIME).iter().any(|entry| entry.real.is_some());
-    let real = if was_run { narrow(&narrow(sound, REAL_TIME), REAL_CPU_TIME) } else { sound.to_vec() };
+    let level = narrow(sound, if was_run { REAL_TIME } else { REPLAY_TIME });
+    let real = if was_run { narrow(&level, REAL_CPU_TIME) } else { sound.to_vec() };
     let fastest = narrow(&real, REPLAY_TIME);
     let leanest = narrow(&fastest, if was_run { REAL_PEAK } else { Entry::peak_interval });
     let mut entry = *leanest.first().or(fastest.first())?;
 
+    let stages = [(&real, "CPU time"), (&fastest, "the replay"), (&leanest, "memory")];
+    let mut tiebreak = stages.into_iter().find(|(pool, _)| pool.len() == 1).map(|(_, figure)| figure);
     let mut confirmed = was_run && baseline.map_or(real.len() == 1, |baseline| !has(&real, baseline));
     if let Some(baseline) = baseline
         && (has(&fastest, baseline) || !is_worthwhile(entry, baseline, confirmed))
     {
-        (entry, confirmed) = (baseline, was_run && !sound.iter().any(|other| may_hide_gain(other, baseline)));
+        (entry, tiebreak) = (baseline, None);
+        confirmed = was_run && !sound.iter().any(|other| may_hide_gain(other, baseline));
     }
-    let others = fastest.iter().filter(|other| other.name != entry.name && has(&fastest, entry));
-    Some(Choice { entry, tied: others.map(|other| other.name.clone()).collect(), confirmed })
+    let others = level.iter().filter(|other| other.name != entry.name && has(&level, entry));
+    Some(Choice { entry, tied: others.map(|other| other.name.clone()).collect(), tiebreak, confirmed })
 }
 
 fn is_worthwhile(entry: &Entry, baseline: &Entry, confirmed: bool) -> bool {
@@ -120,6 +123,15 @@ fn gains(entry: &Entry, baseline: &Entry) -> Vec<String> {
         None => pair(Entry::peak_interval).map(|peak| format!("The heap peaks at {}.", change(peak, bytes))),
     };
     [real, predicted, memory].into_iter().flatten().collect()
+}
+
+fn leaner(entry: &Entry, sound: &[&Entry]) -> Option<String> {
+    let leanest = leaders(sound.iter().copied(), Entry::peak_interval);
+    let lean = leanest.iter().find(|lean| lean.is_baseline()).or(leanest.first())?;
+    let (less, more) = (lean.peak_rss_bytes?, entry.peak_rss_bytes?);
+    let is_leaner = less + WORTHWHILE_BYTES <= more && leanest.iter().all(|lean| lean.name != entry.name);
+    let (less, more) = (bytes(less as f64), bytes(more as f64));
+    is_leaner.then(|| format!("If memory matters more, take {}: its heap peaks at {less}, not {more}.", lean.name))
 }
 
 fn doubt(entry: &Entry, workload: &Workload) -> &'static str {
@@ -169,6 +181,17 @@ mod tests {
         let entries = [entry("old", 0.3, real(1.0)), entry("a", 0.1, real(0.9)), entry("b", 0.2, real(0.8))];
         assert_eq!(chosen(entries), ("b".into(), true));
         assert_eq!(chosen([entry("old", 0.3, real(1.0)), entry("a", 0.1, real(1.2))]), ("old".into(), true));
+    }
+
+    #[test]
+    fn a_tie_in_real_time_is_named_with_what_broke_it() {
+        let entries = [
+            entry("old", 0.3, Some((1.0, 0.01))),
+            entry("a", 0.2, Some((0.5, 0.1))),
+            entry("b", 0.1, Some((0.6, 0.1))),
+        ];
+        let choice = choose(&entries.each_ref(), Some(&entries[0])).unwrap();
+        assert_eq!((&*choice.entry.name, choice.tied, choice.tiebreak), ("b", vec!["a".into()], Some("the replay")));
     }
 
     #[test]
