@@ -3,7 +3,6 @@
 mod lab;
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use lab::Lab;
 use serde_json::{Value, json};
@@ -29,17 +28,6 @@ fn replay(lab: &Lab, trace: &Path, candidate: &str) -> Value {
 /// Cargo builds it beside the tests, as a dependency of theirs.
 fn gc_arena() -> String {
     std::env::current_exe().unwrap().with_file_name("liblma_gc_arena.so").to_str().unwrap().into()
-}
-
-/// Builds a reproducer, and gives its exit codes with the defect and without it.
-fn reproduce(lab: &Lab, source: &str) -> [i32; 2] {
-    let built =
-        Command::new("cc").arg(lab.path(source)).arg("-o").arg(lab.path("repro")).args(["-pthread", "-ldl"]).status();
-    assert!(built.unwrap().success());
-    let faulty = lab::outcome(&mut Command::new(lab.path("repro")));
-    // The program sets the manifest's environment unless it finds that done.
-    let sound = lab::outcome(Command::new(lab.path("repro")).env("REPRO_IS_SET_UP", "1").env("DEFECT", ""));
-    [faulty.code, sound.code]
 }
 
 #[test]
@@ -105,7 +93,7 @@ fn assert_found(collector: &str, defects: &[(&str, &[&str])]) {
         let outcome = lab.run("fuzz -a gc.toml --seed 1 --jobs 1 --time 10m --max-findings 1 --json").json();
         let finding = &outcome["findings"][0];
         assert!(kinds.iter().any(|kind| finding["kind"] == *kind), "{defect}: {outcome:#}");
-        assert_eq!(reproduce(&lab, finding["reproducer"].as_str().unwrap()), [1, 0], "{defect}");
+        assert_eq!([defect, ""].map(|it| lab.reproduce(&finding["reproducer"], it)), [1, 0], "{defect}");
         // The search gives a reduction only so long, which a busy machine may not find enough.
         let trace = finding["trace"].as_str().unwrap();
         let reduced = lab.run(&format!("minimize {trace} -a gc.toml -o small.txt --json")).json();
@@ -223,7 +211,7 @@ fn each_oracle_fires_on_its_defect_and_not_without() {
         );
         // No time to reduce, so that the program has the events as they stand.
         assert_eq!(faulty.1.run("minimize trace.txt -a gc.toml -o same.txt --time 0s").code, 0);
-        assert_eq!(reproduce(&faulty.1, "same.txt.c"), [1, 0], "{defect}");
+        assert_eq!([defect, ""].map(|it| faulty.1.reproduce(&json!("same.txt.c"), it)), [1, 0], "{defect}");
     }
 }
 
