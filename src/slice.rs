@@ -33,9 +33,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let reader = terminal::open_trace(&args.trace, Some("slicing"))?;
-    let mut output = Output::create(&args.output).with_context(|| terminal::about(&args.output))?;
     let slice = Slice { window: args.from..=args.to.unwrap_or(u64::MAX), process: args.process };
+    let reader = terminal::open_start_of_trace(&args.trace, *slice.window.end(), "slicing")?;
+    let mut output = Output::create(&args.output).with_context(|| terminal::about(&args.output))?;
     let summary =
         slice.cut(reader, &mut output, Form::of(&args.output)).with_context(|| terminal::about(&args.trace))?;
     anyhow::ensure!(summary.events > 0, "{} has no event in that window and process", args.trace.display());

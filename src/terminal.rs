@@ -1,6 +1,5 @@
 //! What the commands share in talking to a person or a script.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
@@ -15,9 +14,6 @@ use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use lmatrace::{Ending, Reader, Summary, Trace};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use strum::VariantNames;
-
-/// About 2.4 GB, of which a reduction holds a few copies.
-const EVENTS_IN_MEMORY: usize = 50_000_000;
 
 /// A bar on standard error that shows only on a terminal, and clears itself when it is dropped.
 pub fn progress(length: u64, message: impl Into<String>) -> ProgressBar {
@@ -48,30 +44,21 @@ pub fn cancellation() -> io::Result<Arc<AtomicBool>> {
 
 /// Reads a whole trace into memory.
 pub fn load_trace(path: &Path) -> anyhow::Result<Trace> {
-    let mut reader = open_trace(path, Some("reading"))?;
-    let mut trace = Trace::new(reader.header().clone());
-    for checked in reader.events() {
-        trace.events.push(checked.with_context(|| about(path))?.event);
-        anyhow::ensure!(
-            trace.events.len() <= EVENTS_IN_MEMORY,
-            "{}: more than the {EVENTS_IN_MEMORY} events that this command takes",
-            about(path)
-        );
-    }
-    warn_of_caveats(&reader.finish()?);
+    let (trace, summary) = Trace::read(open_trace(path, Some("reading"))?).with_context(|| about(path))?;
+    warn_of_caveats(&summary);
     Ok(trace)
 }
 
 /// Opens a trace. With an `activity`, a bar shows how much of it has been read.
 pub fn open_trace(path: &Path, activity: Option<&str>) -> anyhow::Result<Reader<'static>> {
-    let open = || {
-        let file = File::open(path)?;
-        match activity {
-            Some(activity) => Reader::new(progress(file.metadata()?.len(), activity).wrap_read(file)),
-            None => Reader::new(file),
-        }
-    };
-    open().with_context(|| about(path))
+    let Some(activity) = activity else { return Reader::open(path).with_context(|| about(path)) };
+    open_start_of_trace(path, u64::MAX, activity)
+}
+
+/// The same for a command that reads no further than `last_event`.
+pub fn open_start_of_trace(path: &Path, last_event: u64, activity: &str) -> anyhow::Result<Reader<'static>> {
+    Reader::open_through(path, last_event, |file, length| progress(length, activity).wrap_read(file))
+        .with_context(|| about(path))
 }
 
 /// The context of an error in a file.

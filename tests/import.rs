@@ -24,7 +24,7 @@ fn import(lab: &Lab, file: &str) -> Value {
     outcome.json()
 }
 
-fn import_text(lab: &Lab, log: &str) -> Value {
+fn import_text(lab: &Lab, log: impl AsRef<[u8]>) -> Value {
     lab.write("log", log);
     import(lab, "log")
 }
@@ -47,7 +47,10 @@ fn each_format_gives_its_values_however_it_was_saved() {
         let info = lab.run("info it.txt --json").json();
         let (first, trace) = (&info["processes"][0], lab.read("it.txt"));
         let windows = format!("\u{feff}\r\n{}", log.replace('\n', " \r\n\r\n"));
-        for saved in [log, &windows, log.trim_end()] {
+        let (old_mac, power_shell) =
+            (log.replace('\n', "\r"), windows.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+        for saved in [log, &windows, &old_mac, log.trim_end()].map(str::as_bytes).into_iter().chain([&power_shell[..]])
+        {
             let format = import_text(&lab, saved)["format"].take();
             let seen =
                 json!([format, info["calls"], first["threads"], first["peak_live_bytes"], first["live_bytes_at_end"]]);

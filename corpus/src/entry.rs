@@ -26,7 +26,7 @@ impl Entry {
     }
 
     fn parse(path: &Path, bytes: &[u8]) -> Result<Self, Error> {
-        let (trace, summary) = Reader::new(bytes).and_then(Trace::read).map_err(at(path))?;
+        let (trace, summary) = Reader::of_bytes(bytes).and_then(Trace::read).map_err(at(path))?;
         if summary.ending == Ending::CutShort {
             return Err(at(path)(io::Error::other("it is cut short (a text trace ends with a line `finish`)")));
         }

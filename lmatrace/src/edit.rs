@@ -20,7 +20,7 @@ impl Trace {
                         event.after = None;
                         continue;
                     }
-                    Err(Violation::Unordered { owner, .. }) => {
+                    Err(Violation::Unordered { owner, .. } | Violation::Indirect { owner }) => {
                         event.after = Some(owner);
                         continue;
                     }

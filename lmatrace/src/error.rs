@@ -2,7 +2,7 @@
 
 use std::{fmt, io};
 
-use crate::{FORMAT_VERSION, ObjectId, ProcessId, ThreadId, limits};
+use crate::{FORMAT_VERSION, Held, ObjectId, ProcessId, ThreadId, limits};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -14,6 +14,9 @@ pub enum Error {
     Log(&'static str),
     #[error("{0} needs a newer lma-lab; this one reads LMA-TRACE/{FORMAT_VERSION}")]
     Newer(String),
+    /// Valid as far as it was read, and too much to take.
+    #[error("{0}")]
+    Limit(String),
     #[error("{place}: {cause}")]
     Malformed { place: Place, cause: String },
     #[error("event {number}{}: {violation}", line.map(|line| format!(" (line {line})")).unwrap_or_default())]
@@ -50,6 +53,8 @@ pub enum Violation {
     LiveObject(ObjectId),
     #[error("o{object} was last used by t{owner}, and no happens-before path leads from there; add after=t{owner}")]
     Unordered { object: ObjectId, owner: ThreadId },
+    #[error("the search for paths through other threads is past its limit; add after=t{owner}")]
+    Indirect { owner: ThreadId },
     #[error("after=t{0} points to no earlier event of another thread, so it could only be part of a cycle")]
     Cycle(ThreadId),
     #[error("thread t{0} has detached")]
@@ -78,8 +83,10 @@ pub enum Violation {
     Layout(&'static str),
     #[error("more than the limit of {} events", limits::EVENTS)]
     TooManyEvents,
-    #[error("more than the limit of {} live objects", limits::LIVE_OBJECTS)]
-    TooManyObjects,
+    #[error("more than the limit of {limit} {what}")]
+    TooMany { what: Held, limit: u64 },
+    #[error("more than {most} {what}, which is all that the {} MiB of memory allowed here can hold", memory >> 20)]
+    NoRoom { what: Held, most: u64, memory: u64 },
     #[error("more than the limit of {} threads", limits::THREADS)]
     TooManyThreads,
     #[error("more than the limit of {} processes", limits::PROCESSES)]

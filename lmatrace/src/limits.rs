@@ -1,6 +1,8 @@
-//! The most that a trace may hold. Each is checked before memory is reserved for it.
+//! The most that a trace may hold. Each is checked before memory is reserved for it. `docs/limits.md` lists them.
 
 pub const EVENTS: u64 = 10_000_000_000;
+/// For a command that holds the whole trace: about 2.4 GB, of which a reduction has a few copies.
+pub const EVENTS_IN_MEMORY: u64 = 50_000_000;
 /// Over all processes at one time.
 pub const LIVE_OBJECTS: u64 = 100_000_000;
 /// Over the whole trace.
@@ -10,4 +12,9 @@ pub const PROCESSES: u64 = 1_000_000;
 pub const OBJECT_BYTES: u64 = i64::MAX as u64;
 /// How far back an indirect happens-before path is looked for. A direct edge always counts.
 pub const EDGES_SEARCHED: usize = 4096;
+/// How many edges all such searches may look at, and how many more for each event.
+pub const SEARCH_STEPS: u64 = 50_000_000;
+pub const SEARCH_STEPS_PER_EVENT: u64 = 64;
 pub const TEXT_LINE_BYTES: usize = 65_536;
+/// heaptrack puts each C++ name on a line, and some take megabytes.
+pub const LOG_LINE_BYTES: usize = 1 << 24;

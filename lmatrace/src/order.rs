@@ -28,6 +28,15 @@ impl Order {
         self.attached.len() as u64
     }
 
+    pub fn attached_threads(&self) -> u64 {
+        self.attached.values().filter(|&&is_attached| is_attached).count() as u64
+    }
+
+    /// How many pairs of threads it remembers a wait for.
+    pub fn pairs(&self) -> u64 {
+        self.waited.values().map(|on| on.len() as u64).sum()
+    }
+
     /// `None` for a thread that has had no event.
     pub fn is_attached(&self, thread: ThreadId) -> Option<bool> {
         self.attached.get(&thread).copied()
@@ -37,9 +46,10 @@ impl Order {
         self.attached.insert(thread, true);
     }
 
-    pub fn detach(&mut self, thread: ThreadId) {
+    /// Gives the number of pairs that it forgets.
+    pub fn detach(&mut self, thread: ThreadId) -> u64 {
         self.attached.insert(thread, false);
-        self.waited.remove(&thread);
+        self.waited.remove(&thread).map_or(0, |on| on.len() as u64)
     }
 
     pub fn barrier(&mut self, number: u64) {
@@ -47,30 +57,29 @@ impl Order {
         self.latest_edges.clear();
     }
 
-    pub fn add_edge(&mut self, number: u64, from: ThreadId, to: ThreadId) {
-        self.waited.entry(to).or_default().insert(from, number);
+    /// Says whether the pair is new.
+    pub fn add_edge(&mut self, number: u64, from: ThreadId, to: ThreadId) -> bool {
         if self.latest_edges.len() == limits::EDGES_SEARCHED {
             self.latest_edges.pop_front();
         }
         self.latest_edges.push_back(Edge { number, from, to });
+        self.waited.entry(to).or_default().insert(from, number).is_none()
     }
 
-    /// Whether event `number` of thread `source` happens before the next event of `thread`, whose edge is `after`.
-    pub fn precedes(&self, source: ThreadId, number: u64, thread: ThreadId, after: Option<ThreadId>) -> bool {
-        let has_waited = |thread| self.waited.get(&thread).and_then(|on| on.get(&source)).is_some_and(|&n| n > number);
-        if after == Some(source) || number < self.latest_barrier || has_waited(thread) {
-            return true;
-        }
+    /// Whether one edge or barrier puts event `number` of `source` before the next of `thread`, whose edge is `after`.
+    pub fn leads_directly(&self, source: ThreadId, number: u64, thread: ThreadId, after: Option<ThreadId>) -> bool {
+        let has_waited = || self.waited.get(&thread).and_then(|on| on.get(&source)).is_some_and(|&n| n > number);
+        after == Some(source) || number < self.latest_barrier || has_waited()
+    }
+
+    /// The same for a path through other threads. Gives how many edges it looked at to find one.
+    pub fn search(&self, source: ThreadId, number: u64, thread: ThreadId, after: Option<ThreadId>) -> Option<usize> {
         // Walking back in time, a thread joins once a later event of the set has waited for it.
         let mut before: HashSet<ThreadId> = after.into_iter().chain([thread]).collect();
-        for edge in self.latest_edges.iter().rev().take_while(|edge| edge.number > number) {
-            if before.contains(&edge.to) {
-                if edge.from == source {
-                    return true;
-                }
-                before.insert(edge.from);
-            }
-        }
-        false
+        self.latest_edges
+            .iter()
+            .rev()
+            .take_while(|edge| edge.number > number)
+            .position(|edge| before.contains(&edge.to) && before.insert(edge.from) && edge.from == source)
     }
 }

@@ -2,15 +2,17 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Read};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use crate::import::Packing;
 use crate::*;
 
 type Input<'a> = BufReader<io::Chain<io::Cursor<Vec<u8>>, Box<dyn Read + Send + 'a>>>;
 
 enum Source<'a> {
     Binary(Box<binary::Reader<Input<'a>>>),
-    Text(text::Reader<Input<'a>>),
+    Text(Box<text::Reader<Input<'a>>>),
 }
 
 pub struct Reader<'a> {
@@ -21,30 +23,60 @@ pub struct Reader<'a> {
     batch: Vec<Event>,
     next: usize,
     ending: Option<Ending>,
+    /// How many events the file is known to have at least.
+    pub(crate) foreseen_events: u64,
 }
 
 impl<'a> Reader<'a> {
     pub fn open(path: &Path) -> Result<Self, Error> {
-        Self::new(File::open(path)?)
+        Self::open_through(path, u64::MAX, |file, _| file)
     }
 
-    /// Tells the form from the first bytes, never from a name.
+    /// For a caller who reads no further than `last_event`, and through what `wrap` makes of the file and its length.
+    pub fn open_through<R>(path: &Path, last_event: u64, wrap: impl FnOnce(File, u64) -> R) -> Result<Self, Error>
+    where
+        R: Read + Send + 'a,
+    {
+        let file = File::open(path)?;
+        let metadata = file.metadata()?;
+        let mut reader = Self::new(wrap(file.try_clone()?, metadata.len()))?;
+        if metadata.is_file() && matches!(reader.source, Source::Binary(_)) {
+            let mut start = vec![0; metadata.len().min(binary::SURVEYED_BYTES) as usize];
+            file.read_exact_at(&mut start, 0)?;
+            reader.foreseen_events = binary::survey(&start, last_event)?;
+        }
+        Ok(reader)
+    }
+
+    /// A whole file in memory.
+    pub fn of_bytes(bytes: &'a [u8]) -> Result<Self, Error> {
+        let mut reader = Self::new(bytes)?;
+        if matches!(reader.source, Source::Binary(_)) {
+            reader.foreseen_events = binary::survey(bytes, u64::MAX)?;
+        }
+        Ok(reader)
+    }
+
+    /// Tells the form from the first bytes, never from a name. A stream meets a limit only when it gets there.
     pub fn new(input: impl Read + Send + 'a) -> Result<Self, Error> {
         let mut input: Box<dyn Read + Send + 'a> = Box::new(input);
         let mut start = Vec::new();
         input.by_ref().take(binary::MAGIC.len() as u64).read_to_end(&mut start)?;
         let is_binary = match start[..] {
             [] => return Err(Error::Foreign("it is empty")),
-            [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => return Err(Error::Foreign("it is UTF-16 text; save it as UTF-8")),
+            _ if Packing::of(&start).is_some() => {
+                return Err(Error::Foreign("it is compressed; unpack it, or import it if it is another tool's log"));
+            }
             _ => start.iter().zip(&binary::MAGIC[..4]).all(|(seen, expected)| seen == expected),
         };
         let input = BufReader::new(io::Cursor::new(start).chain(input));
         let (source, header) = if is_binary {
             binary::Reader::new(input).map(|(reader, header)| (Source::Binary(Box::new(reader)), header))?
         } else {
-            text::Reader::new(input).map(|(reader, header)| (Source::Text(reader), header))?
+            text::Reader::new(input).map(|(reader, header)| (Source::Text(Box::new(reader)), header))?
         };
-        Ok(Self { source, validator: Validator::new(&header), header, batch: Vec::new(), next: 0, ending: None })
+        let validator = Validator::new(&header);
+        Ok(Self { source, validator, header, batch: Vec::new(), next: 0, ending: None, foreseen_events: 0 })
     }
 
     pub fn header(&self) -> &Header {

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use crate::graph::rules::Rules;
 use crate::objects::{Object, Objects};
 use crate::order::Order;
+use crate::room::Room;
 use crate::*;
 
 /// Distinct gaps that a summary lists by name; further ones are counted without it.
@@ -51,9 +52,15 @@ pub struct Validator {
     quota: Option<u64>,
     allows_abuse: bool,
     is_collector: bool,
+    room: Room,
     events: u64,
-    live_objects: u64,
     threads: u64,
+    /// How many edges the searches for indirect paths have looked at.
+    search_steps: u64,
+    // What it holds now, over all processes.
+    live_objects: u64,
+    attached_threads: u64,
+    pairs: u64,
     /// The process of the latest event, kept out of the map to save a lookup.
     current: Option<Box<Process>>,
     others: HashMap<ProcessId, Box<Process>>,
@@ -63,8 +70,12 @@ pub struct Validator {
 
 impl Validator {
     pub fn new(header: &Header) -> Self {
+        Self::within(header, Room::default())
+    }
+
+    pub(crate) fn within(header: &Header, room: Room) -> Self {
         let (allows_abuse, is_collector) = (header.profile == Profile::Misuse, header.profile == Profile::Collector);
-        Self { quota: header.quota, allows_abuse, is_collector, ..Self::default() }
+        Self { quota: header.quota, allows_abuse, is_collector, room, ..Self::default() }
     }
 
     /// The number of events accepted so far.
@@ -107,6 +118,7 @@ impl Validator {
         if (self.others.len() + self.ended.len()) as u64 >= limits::PROCESSES {
             return Err(Violation::TooManyProcesses);
         }
+        self.room.admit(Held::Processes, self.others.len() as u64 + 1)?;
         self.current.insert(Box::default()).summary.process = id;
         Ok(true)
     }
@@ -125,6 +137,8 @@ impl Validator {
             Op::Begin { parent, name } => (process.summary.parent, process.summary.name) = (parent, name),
             _ => {
                 self.live_objects -= process.objects.len();
+                self.attached_threads -= process.order.attached_threads();
+                self.pairs -= process.order.pairs();
                 self.ended.insert(event.process, process.summary());
                 self.current = None;
             }
@@ -147,10 +161,14 @@ impl Validator {
             _ if matches!(op, Op::Abuse { .. }) && !self.allows_abuse => return Err(Violation::Abuse),
             _ => {}
         }
-        if let Some(source) = after
-            && (source == thread || process.order.is_attached(source).is_none())
-        {
-            return Err(Violation::Cycle(source));
+        if attached.is_none() {
+            self.room.admit(Held::Threads, self.attached_threads + 1)?;
+        }
+        if let Some(source) = after {
+            if source == thread || process.order.is_attached(source).is_none() {
+                return Err(Violation::Cycle(source));
+            }
+            self.room.admit(Held::Pairs, self.pairs + 1)?;
         }
 
         if let Some(id) = op.object() {
@@ -159,12 +177,15 @@ impl Validator {
             match (found, op.creates()) {
                 (None, false) => return Err(Violation::DeadObject(id)),
                 (Some(_), true) => return Err(Violation::LiveObject(id)),
-                (None, true) if self.live_objects >= limits::LIVE_OBJECTS => return Err(Violation::TooManyObjects),
-                (None, true) => {}
+                (None, true) => self.room.admit(Held::Objects, self.live_objects + 1)?,
                 (Some(slot), false) => {
                     let Object { size, used_at, used_by: owner, generation } = *process.objects.at(slot);
-                    if owner != thread && !process.order.precedes(owner, used_at, thread, after) {
-                        return Err(Violation::Unordered { object: id, owner });
+                    if owner != thread && !process.order.leads_directly(owner, used_at, thread, after) {
+                        if self.search_steps > limits::SEARCH_STEPS + number * limits::SEARCH_STEPS_PER_EVENT {
+                            return Err(Violation::Indirect { owner });
+                        }
+                        let steps = process.order.search(owner, used_at, thread, after);
+                        self.search_steps += steps.ok_or(Violation::Unordered { object: id, owner })? as u64;
                     }
                     (object.size, object.generation) = (size, generation);
                 }
@@ -200,17 +221,19 @@ impl Validator {
 
         if attached.is_none() {
             self.threads += 1;
+            self.attached_threads += 1;
             process.order.attach(thread);
         }
         if let Some(source) = after {
-            process.order.add_edge(number, source, thread);
+            self.pairs += u64::from(process.order.add_edge(number, source, thread));
         }
         process.running = Some(thread);
         process.summary.calls += u64::from(op.is_call());
         process.summary.failed_calls += u64::from(op.failed());
         match op {
             Op::Detach => {
-                process.order.detach(thread);
+                self.attached_threads -= 1;
+                self.pairs -= process.order.detach(thread);
                 process.running = None;
             }
             Op::Misuse { kind } => {

@@ -87,11 +87,10 @@ fn a_missing_chunk_and_trailing_bytes_are_refused_with_their_place() {
 fn foreign_and_newer_files_are_named() {
     let mut newer = BINARY.to_vec();
     newer[8] = 2;
-    let utf16: Vec<u8> = format!("\u{feff}{TEXT}").encode_utf16().flat_map(u16::to_le_bytes).collect();
     assert!(error(newer).starts_with("LMA-TRACE/2 needs a newer"));
     assert!(error("LMA-TRACE/2\n").starts_with("LMA-TRACE/2 needs a newer"));
     assert!(error("").contains("empty"));
-    assert!(error(utf16).contains("UTF-16"));
+    assert!(error(b"\x1f\x8b\x08").contains("compressed"));
     assert!(error(b"\x89PNG\r\n\x1a\n").starts_with("not an LMA-TRACE file"));
     assert!(error(vec![0; 1 << 20]).starts_with("not an LMA-TRACE file"));
 }
@@ -100,15 +99,18 @@ fn foreign_and_newer_files_are_named() {
 fn text_as_people_save_it_reads_the_same() {
     let variants = [
         TEXT.replace('\n', "\r\n"),
+        TEXT.replace('\n', "\r"),
         format!("\u{feff}{TEXT}"),
         format!("# café\n\n{}", TEXT.replace('\n', " # why\n\n \t")),
         TEXT.replace(' ', "\u{a0}\t "),
         TEXT.to_uppercase().replace("SERVER", "server").replace("LDCONFIG", "ldconfig"),
         TEXT.trim_end().replace("t0 alloc", "alloc").replace("finish complete", "finish"),
     ];
-    for text in variants {
-        let (trace, summary) = read(text.as_bytes()).unwrap();
-        assert_eq!((trace, summary.ending), (golden(), Ending::Complete), "{text}");
+    let utf16 = |order: fn(u16) -> [u8; 2]| format!("\u{feff}{TEXT}").encode_utf16().flat_map(order).collect();
+    for bytes in variants.map(String::into_bytes).into_iter().chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes)])
+    {
+        let (trace, summary) = read(&bytes).unwrap();
+        assert_eq!((trace, summary.ending), (golden(), Ending::Complete), "{}", bytes.escape_ascii());
     }
 }
 
@@ -182,4 +184,24 @@ fn a_trace_of_many_chunks_survives() {
     let (back, summary) = read(&trace.to_bytes(Form::Binary)).unwrap();
     assert!(back == trace);
     assert_eq!((summary.calls, summary.processes[0].live_objects_at_end), (1_400_000, 0));
+}
+
+#[test]
+fn a_claim_of_too_many_events_is_refused_at_once() {
+    let (mut bytes, ends) = chunked();
+    let head = &mut bytes[*ends.last().unwrap()..][..21];
+    head[1..9].copy_from_slice(&(limits::EVENTS + 1).to_le_bytes());
+    let crc = crc32fast::hash(&head[..17]);
+    head[17..].copy_from_slice(&crc.to_le_bytes());
+    let refusal = Reader::of_bytes(&bytes).err().unwrap().to_string();
+    assert_eq!(refusal, "by event 10000000001: more than the limit of 10000000000 events");
+}
+
+#[test]
+fn a_flood_of_prefixes_is_refused() {
+    let (switch, attach) = (0, 21);
+    let columns: [&[u8]; 6] = [&[switch, switch, attach], &[], &[], &[], &[], &[0; 4]];
+    assert!(
+        error(binary::from_columns(&golden().header, columns.into_iter())).ends_with("event 1: a prefix is repeated")
+    );
 }

@@ -14,6 +14,8 @@ pub enum Fault {
     Range,
     #[error("a prefix stands before an event that it does not apply to")]
     Prefix,
+    #[error("a prefix is repeated")]
+    RepeatedPrefix,
     #[error("unknown opcode {0}")]
     Opcode(u8),
 }
@@ -52,15 +54,17 @@ impl Decoder {
 
     #[inline(always)]
     fn event(&mut self) -> Result<Event, Fault> {
-        let mut after = None;
+        let (mut after, mut has_switched) = (None, false);
         let op = loop {
             match self.byte(CODES)? {
                 code::MALLOC => break self.alloc(Entry::Malloc, 0)?,
                 code::FREE => break Op::free(self.reference()?),
-                code::SWITCH => self.switch()?,
-                code::AFTER => after = Some(self.small(THREADS)?),
-                code::NAMED => self.named = Some(self.number(DETAILS)?),
-                code::FAILED => self.failed = true,
+                code::SWITCH if !std::mem::replace(&mut has_switched, true) => self.switch()?,
+                code::AFTER if after.is_none() => after = Some(self.small(THREADS)?),
+                code::NAMED if self.named.is_none() => self.named = Some(self.number(DETAILS)?),
+                code::FAILED if !self.failed => self.failed = true,
+                // Or a file could keep its reader busy for ever without giving it an event.
+                code::SWITCH | code::AFTER | code::NAMED | code::FAILED => return Err(Fault::RepeatedPrefix),
                 other => break self.rarer_op(other)?,
             }
         };

@@ -4,6 +4,7 @@ use std::io::{self, Read, Write};
 
 use bincode::{Decode, Encode};
 
+use super::columns::MAX_COLUMN_BYTES;
 use crate::*;
 
 /// Above any chunk that keeps to the limits on its columns.
@@ -33,6 +34,21 @@ struct Head {
     events_before: u64,
     length: u32,
     body_crc: u32,
+}
+
+impl Head {
+    /// `None` if its checksum is wrong.
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let (fields, crc) = bytes.split_last_chunk()?;
+        decode(fields).filter(|_| crc32fast::hash(fields).to_le_bytes() == *crc)
+    }
+}
+
+/// A whole frame of a file that is in memory.
+pub struct Frame<'a> {
+    pub kind: u8,
+    pub events_before: u64,
+    pub body: &'a [u8],
 }
 
 #[derive(Encode, Decode)]
@@ -89,9 +105,8 @@ pub fn read(input: &mut impl Read, offset: &mut u64, events: u64, body: &mut Vec
     if !read_exactly(input, HEAD_BYTES, body)? {
         return Ok(None);
     }
-    let (fields, crc) = body.split_at(HEAD_BYTES - 4);
-    let head = decode::<Head>(fields).filter(|_| crc32fast::hash(fields).to_le_bytes() == crc);
-    let head = head.ok_or_else(|| place.malformed(format!("wrong checksum in the frame head after event {events}")))?;
+    let head = Head::parse(body)
+        .ok_or_else(|| place.malformed(format!("wrong checksum in the frame head after event {events}")))?;
     if head.length > MAX_BODY_BYTES {
         return Err(place.malformed(format!("a frame of {} bytes is past the limit of {MAX_BODY_BYTES}", head.length)));
     }
@@ -107,6 +122,21 @@ pub fn read(input: &mut impl Read, offset: &mut u64, events: u64, body: &mut Vec
     }
     *offset += (HEAD_BYTES + body.len()) as u64;
     Ok(Some(head.kind))
+}
+
+/// Takes the next frame off `rest`, unless it is damaged or cut short.
+pub fn split_off<'a>(rest: &mut &'a [u8]) -> Option<Frame<'a>> {
+    let Head { kind, events_before, length, body_crc } = Head::parse(rest.split_off(..HEAD_BYTES)?)?;
+    let body = rest.split_off(..length as usize)?;
+    (crc32fast::hash(body) == body_crc).then_some(Frame { kind, events_before, body })
+}
+
+/// Takes the next column off the `rest` of a chunk's body.
+pub fn unpack_column(rest: &mut &[u8], zstd: &mut zstd::bulk::Decompressor<'_>, column: &mut Vec<u8>) -> Option<()> {
+    let mut take_length = || Some(u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?) as usize);
+    let (length, packed_length) = (take_length().filter(|&length| length <= MAX_COLUMN_BYTES)?, take_length()?);
+    column.resize(length, 0);
+    (zstd.decompress_to_buffer(rest.split_off(..packed_length)?, &mut column[..]).ok()? == length).then_some(())
 }
 
 /// Says whether the input had `length` more bytes.

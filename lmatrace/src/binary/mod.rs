@@ -5,10 +5,14 @@ mod decode;
 mod encode;
 mod frame;
 mod reader;
+mod survey;
 mod writer;
 
 pub(crate) use reader::Reader;
+pub(crate) use survey::{SURVEYED_BYTES, survey};
 pub use writer::{Writer, from_columns};
 
 /// The line ends and the high bit show at once when a file was moved as text.
 pub(crate) const MAGIC: [u8; 8] = *b"\x89LMAT\r\n\x1a";
+/// The signature and the version, which stand before the frames.
+const START_BYTES: usize = MAGIC.len() + 4;

@@ -1,8 +1,8 @@
 use std::io::Read;
 
-use super::columns::{MAX_COLUMN_BYTES, code};
+use super::columns::code;
 use super::decode::{Decoder, Fault};
-use super::{MAGIC, frame};
+use super::{MAGIC, START_BYTES, frame};
 use crate::{Ending, Error, Event, FORMAT_VERSION, Header, Place};
 
 /// Few enough to stay in the processor's cache until they are validated.
@@ -22,7 +22,7 @@ impl<R: Read> Reader<R> {
     pub fn new(mut input: R) -> Result<(Self, Header), Error> {
         let cut_short = || Place::Byte(0).malformed("the file is cut short inside its envelope");
         let mut body = Vec::new();
-        if !frame::read_exactly(&mut input, MAGIC.len() + 4, &mut body)? {
+        if !frame::read_exactly(&mut input, START_BYTES, &mut body)? {
             return Err(cut_short());
         }
         let Some(version) = body.strip_prefix(&MAGIC) else {
@@ -71,15 +71,8 @@ impl<R: Read> Reader<R> {
 
     fn unpack(&mut self) -> Option<()> {
         let mut rest = &self.body[..];
-        let take_length = |rest: &mut &[u8]| Some(u32::from_le_bytes(rest.split_off(..4)?.try_into().ok()?) as usize);
         for column in &mut self.decoder.columns {
-            let length = take_length(&mut rest).filter(|&length| length <= MAX_COLUMN_BYTES)?;
-            let packed_length = take_length(&mut rest)?;
-            let packed = rest.split_off(..packed_length)?;
-            column.resize(length, 0);
-            if self.decompressor.decompress_to_buffer(packed, &mut column[..]).ok()? != length {
-                return None;
-            }
+            frame::unpack_column(&mut rest, &mut self.decompressor, column)?;
         }
         self.decoder.rewind();
         rest.is_empty().then_some(())

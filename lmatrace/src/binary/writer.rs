@@ -21,9 +21,9 @@ pub struct Writer<W: Write> {
 }
 
 /// A file whose one chunk has these columns, valid or not, under right checksums. It lets a fuzzer reach the decoder.
-pub fn from_columns<'a>(columns: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
+pub fn from_columns<'a>(header: &Header, columns: impl Iterator<Item = &'a [u8]>) -> Vec<u8> {
     let write = || {
-        let mut writer = Writer::new(Vec::new(), &Header::new(crate::Origin::Generated))?;
+        let mut writer = Writer::new(Vec::new(), header)?;
         writer.encoder.columns.iter_mut().zip(columns).for_each(|(column, bytes)| column.extend(bytes));
         writer.events_pending = 1;
         writer.flush().map(|()| writer.out)

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 
 use super::{Action, Call, Mismatches};
 use crate::addresses::AddressSpace;
+use crate::room::Room;
 use crate::*;
 
 pub struct Builder<W: Write> {
@@ -43,7 +44,7 @@ impl<W: Write> Sink<W> {
 
 impl<W: Write> Builder<W> {
     pub fn new(header: &Header, writer: Writer<W>) -> Self {
-        let sink = Sink { validator: Validator::new(header), writer, failure: None, line: 0 };
+        let sink = Sink { validator: Validator::within(header, Room::for_import()), writer, failure: None, line: 0 };
         Self {
             processes: Vec::new(),
             by_pid: HashMap::default(),
@@ -53,7 +54,9 @@ impl<W: Write> Builder<W> {
         }
     }
 
-    pub fn push(&mut self, call: Call, line: u64) -> Result<(), Error> {
+    /// Says whether the call fits the log before it.
+    pub fn push(&mut self, call: Call, line: u64) -> Result<bool, Error> {
+        let mismatches_before = self.mismatches;
         self.sink.line = line;
         let (process, thread) = match self.latest {
             Some((ids, known)) if ids == (call.pid, call.tid) => known,
@@ -104,7 +107,7 @@ impl<W: Write> Builder<W> {
             }
         };
         mismatches.missing_frees += u64::from(placed.is_err());
-        sink.failure.take().map_or(Ok(()), Err)
+        sink.failure.take().map_or(Ok(*mismatches == mismatches_before), Err)
     }
 
     fn enter(&mut self, call: &Call) -> (ProcessId, ThreadId) {

@@ -1,24 +1,29 @@
 //! Turns the allocation logs of other tools into traces.
 //!
-//! `input` unpacks a file and cuts it into lines, the parser of its format reads each as a [`Call`], and `builder`
-//! gives those their logical threads and objects.
+//! `unpack` gives the text of a file, the parser of its format reads each line as a [`Call`], and `builder` gives
+//! those their logical threads and objects.
 
 mod android;
 mod builder;
 mod fields;
 mod firefox;
 mod heaptrack;
-mod input;
 mod mtrace;
+mod unpack;
 
 use std::io::{Read, Seek, Write};
 
 use serde::Serialize;
 use strum::{Display, EnumIter, EnumString, IntoEnumIterator};
 
-use crate::{Ending, Entry, Error, Form, Header, Origin, Place, Summary, Writer};
+use crate::lines::{Line, Lines};
+use crate::{Ending, Entry, Error, Form, Header, Origin, Place, Summary, Writer, limits};
 use builder::Builder;
-use input::{Line, Lines};
+pub(crate) use unpack::Packing;
+use unpack::{Credit, Unpacked};
+
+/// How much of the text is looked at to tell its format.
+const DETECTED_BYTES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter, EnumString, Serialize)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -58,7 +63,9 @@ impl Format {
 
     /// The one that accepts most of the first lines.
     fn detect(start: &[u8]) -> Option<Self> {
-        let lines = || start.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty());
+        let start = &start[..start.len().min(DETECTED_BYTES)];
+        let lines =
+            || start.split(|byte| b"\r\n".contains(byte)).map(<[u8]>::trim_ascii).filter(|line| !line.is_empty());
         let accepted = |format: Self| {
             let mut parser = format.parser();
             lines().filter(|line| !line.starts_with(b"#") && parser.parse(line).is_ok()).count()
@@ -162,25 +169,37 @@ impl Imported {
 
 /// Reads a log, plain or in zip, gzip or zstd, and writes its trace. Only a zip archive is ever sought in.
 pub fn import(log: impl Read + Seek, format: Option<Format>, out: impl Write, form: Form) -> Result<Imported, Error> {
-    input::unpack(log, |text| {
-        let mut lines = Lines::new(text)?;
-        let format = format.or_else(|| Format::detect(lines.start())).ok_or(Error::Log(
+    unpack::unpack(log, |text| {
+        let credit = text.credit;
+        let mut lines = Lines::new(text, limits::LOG_LINE_BYTES)?;
+        let start = lines.preview().ok_or(Error::Log("it is empty"))?;
+        let format = format.or_else(|| Format::detect(start)).ok_or(Error::Log(
             "it does not look like an Android, Firefox logalloc, mtrace or heaptrack log; --format names one",
         ))?;
         let header = Header::new(Origin::Imported);
         let mut builder = Builder::new(&header, Writer::new(out, form, &header)?);
-        let tail = read(&mut lines, format, &mut builder)?;
+        let tail = read(&mut lines, credit, format, &mut builder)?;
         let ending = if tail == Tail::Truncated { Ending::CutShort } else { Ending::Complete };
         let (mismatches, summary) = builder.finish(ending)?;
         Ok(Imported { format, lines: lines.number(), tail, mismatches, summary })
     })
 }
 
-fn read(lines: &mut Lines<'_>, format: Format, builder: &mut Builder<impl Write>) -> Result<Tail, Error> {
+fn read(
+    lines: &mut Lines<Unpacked<'_>>,
+    credit: &Credit,
+    format: Format,
+    builder: &mut Builder<impl Write>,
+) -> Result<Tail, Error> {
     let (mut parser, mut tail) = (format.parser(), Tail::Whole);
     while let Some(Line { text, number, is_terminated }) = lines.next()? {
         match parser.parse(text) {
-            Ok(Some(call)) => builder.push(call, number)?,
+            Ok(Some(call)) => {
+                if builder.push(call, number)? {
+                    credit.note_call(text.len());
+                }
+            }
+            Ok(None) if parser.is_in_call() => credit.note_call(text.len()),
             Ok(None) => {}
             Err(_) if !is_terminated => return Ok(Tail::MidLine),
             Err(expected) => {

@@ -1,23 +1,23 @@
-use std::io::{BufRead, Read};
+use std::io::Read;
 
 use super::{LAST_WORD, SIGNATURE, parse};
+use crate::lines::Lines;
 use crate::*;
 
 pub struct Reader<R> {
-    input: R,
-    bytes: Vec<u8>,
+    lines: Lines<R>,
     /// The current line without its comment and outer spaces. Empty at the end of the file.
     text: String,
-    line: u64,
     /// Whether the current line ends in a line break. If not, the rest of it may be missing.
     is_whole: bool,
     /// Whether the current line was looked at and put back.
     is_unread: bool,
 }
 
-impl<R: BufRead> Reader<R> {
+impl<R: Read> Reader<R> {
     pub fn new(input: R) -> Result<(Self, Header), Error> {
-        let mut reader = Self { input, bytes: vec![], text: String::new(), line: 0, is_whole: true, is_unread: false };
+        let lines = Lines::new(input, limits::TEXT_LINE_BYTES)?;
+        let mut reader = Self { lines, text: String::new(), is_whole: true, is_unread: false };
         let foreign = Error::Foreign("it starts with neither the binary signature nor a line LMA-TRACE/1");
         match reader.advance() {
             Err(Error::Malformed { .. }) => return Err(foreign),
@@ -33,11 +33,11 @@ impl<R: BufRead> Reader<R> {
     }
 
     pub fn line(&self) -> u64 {
-        self.line
+        self.lines.number()
     }
 
     fn malformed(&self, cause: impl Into<String>) -> Error {
-        Place::Line(self.line).malformed(cause)
+        Place::Line(self.line()).malformed(cause)
     }
 
     /// Moves to the next line that says something.
@@ -46,17 +46,11 @@ impl<R: BufRead> Reader<R> {
             return Ok(());
         }
         self.text.clear();
-        while self.text.is_empty() {
-            self.bytes.clear();
-            if self.input.by_ref().take(limits::TEXT_LINE_BYTES as u64 + 1).read_until(b'\n', &mut self.bytes)? == 0 {
-                break;
-            }
-            self.line += 1;
-            if self.bytes.len() > limits::TEXT_LINE_BYTES {
-                return Err(self.malformed(format!("longer than the limit of {} bytes", limits::TEXT_LINE_BYTES)));
-            }
-            self.is_whole = self.bytes.ends_with(b"\n");
-            let line = String::from_utf8_lossy(&self.bytes);
+        while self.text.is_empty()
+            && let Some(line) = self.lines.next()?
+        {
+            self.is_whole = line.is_terminated;
+            let line = String::from_utf8_lossy(line.text);
             let said = line.split('#').next().unwrap_or_default();
             self.text.push_str(said.trim_start_matches('\u{feff}').trim());
         }
