@@ -16,6 +16,7 @@ mod import;
 mod info;
 mod job;
 mod man;
+mod memory;
 mod merge;
 mod minimize;
 mod misuse;
@@ -31,10 +32,6 @@ mod verify;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-
-/// The lab's own memory must not come from glibc's heap, which may be the one under test.
-#[global_allocator]
-static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
 
 const OVERVIEW: &str = "\
 Examples:
@@ -94,6 +91,7 @@ const RECORD_FAILED: u8 = 125;
 fn main() -> ExitCode {
     let verb = std::env::args_os().nth(1).unwrap_or_default();
     let failure = if verb == "record" { RECORD_FAILED } else { BAD_INPUT };
+    memory::EXIT_CODE.store(failure, std::sync::atomic::Ordering::Relaxed);
     let outcome = match verb.to_str() {
         Some(verb) if Internal::has_subcommand(verb) => Internal::try_parse().map(serve),
         _ => Command::try_parse().map(run),

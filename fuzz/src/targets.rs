@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use lma_replayer::{Candidate, Contract, Replayer, Status};
 use lmatrace::import::{self, Format};
-use lmatrace::{Form, Op, Pattern, Reader, Trace};
+use lmatrace::{Form, Header, Op, Origin, Pattern, Profile, Reader, Trace};
 use strum::IntoEnumIterator;
 
 use crate::generate::{Generator, Scope};
@@ -17,7 +17,7 @@ const MOST_EVENTS: usize = 600_000;
 
 /// Whatever a reader accepts must come back the same from both forms.
 fn round_trip(bytes: &[u8]) {
-    let Ok(mut reader) = Reader::new(bytes) else { return };
+    let Ok(mut reader) = Reader::of_bytes(bytes) else { return };
     let header = reader.header().clone();
     let events = reader.events().take(MOST_EVENTS).map_while(Result::ok).map(|checked| checked.event).collect();
     let text = Trace { header, events }.to_bytes(Form::Text);
@@ -28,7 +28,11 @@ fn round_trip(bytes: &[u8]) {
 /// Takes the bytes as a file, and also as the columns of a chunk, since no mutation gets past a checksum.
 pub fn binary_reader(bytes: &[u8]) {
     round_trip(bytes);
-    round_trip(&lmatrace::binary::from_columns(bytes.split(|&byte| byte == 0xfe)));
+    let columns = || bytes.split(|&byte| byte == 0xfe);
+    for profile in [Profile::Misuse, Profile::Collector] {
+        let header = Header { profile, ..Header::new(Origin::Generated) };
+        round_trip(&lmatrace::binary::from_columns(&header, columns()));
+    }
 }
 
 pub fn text_reader(bytes: &[u8]) {
@@ -81,7 +85,17 @@ pub fn contents(bytes: &[u8]) {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::sample::Index;
     use proptest::test_runner::RngSeed;
+
+    fn seeds() -> Vec<Vec<u8>> {
+        let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR"));
+        let files = ["targets/seeds", "../lmatrace/tests/golden"].map(|folder| root.join(folder).read_dir().unwrap());
+        let mut seeds: Vec<_> =
+            files.into_iter().flatten().map(|file| std::fs::read(file.unwrap().path()).unwrap()).collect();
+        seeds.sort();
+        seeds
+    }
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
@@ -90,6 +104,17 @@ mod tests {
         fn every_target_holds_on_random_bytes(bytes in prop::collection::vec(prop_oneof![0..34u8, Just(0xfe), any::<u8>()], 0..100)) {
             for target in [super::binary_reader, super::text_reader, super::importers, super::valid_sequences, super::contents] {
                 target(&bytes);
+            }
+        }
+
+        #[test]
+        fn every_parser_holds_on_mutated_files(edits in prop::collection::vec((any::<Index>(), 0..3usize, any::<Option<u8>>()), 1..4)) {
+            for mut bytes in seeds() {
+                for (place, removed, inserted) in &edits {
+                    let start = place.index(bytes.len() - removed);
+                    bytes.splice(start..start + removed, *inserted);
+                }
+                [super::binary_reader, super::text_reader, super::importers].iter().for_each(|target| target(&bytes));
             }
         }
     }

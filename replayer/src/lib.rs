@@ -28,3 +28,4 @@ pub use heap::Capabilities;
 pub use observe::{Exploration, Observation, Observed, Preemption, Watch};
 pub use replay::{Options, Replayer};
 pub use verdict::{Finding, Frame, Kind, NumberedEvent, Stack, Status, Verdict};
+pub use worker::report_out_of_memory;

@@ -59,6 +59,8 @@ pub enum Report {
 
 /// `Report::Signalled`, for a signal handler, which must not allocate.
 pub const SIGNALLED: &[u8] = b"\"Signalled\"";
+/// A `Report::Broken` that takes no memory to send.
+pub const OUT_OF_MEMORY: &[u8] = br#"{"Broken":"its worker ran out of memory"}"#;
 
 /// Counts since the start of the job.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]

@@ -25,10 +25,9 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let system = rustix::system::sysinfo();
         Self {
             timeout: Duration::from_secs(10),
-            memory: system.totalram * u64::from(system.mem_unit) / 4 * 3,
+            memory: lmatrace::physical_memory() / 4 * 3,
             whole: 256 << 10,
             ignored: Vec::new(),
         }

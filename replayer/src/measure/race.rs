@@ -75,8 +75,9 @@ impl Race {
     pub(super) fn run<G: Gauge>(&mut self, mut trace: Reader<'_>, gauge: G) -> Result<G, lmatrace::Error> {
         // A spawner's workers all have its address layout, whose luck would otherwise last through every round.
         self.lanes.iter_mut().for_each(|lane| lane.idle.clear());
-        let mut round = Round { concurrency: trace.header().schedule(), race: self, gauge };
-        images::deal(&mut round, trace.events())?;
+        let header = trace.header().clone();
+        let mut round = Round { concurrency: header.schedule(), race: self, gauge };
+        images::deal(&mut round, &header, trace.events())?;
         Ok(round.gauge)
     }
 }

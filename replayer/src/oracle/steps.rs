@@ -16,6 +16,7 @@ use crate::batch::{Action, Detail, Step};
 use crate::board::{Progress, View};
 use crate::candidate::ReallocZero;
 use crate::heap::{Address, Heap};
+use crate::images::LONGEST_SLEEP_MICROS;
 use crate::message::Report;
 use crate::{Finding, Kind, worker};
 
@@ -23,7 +24,6 @@ use crate::{Finding, Kind, worker};
 const MAX_EXTENT: usize = 1 << 36;
 /// A heap that was set up while memory was short may be smaller for good, but not this small.
 const MODEST_BYTES: u64 = 16 << 20;
-const MAX_SLEEP: Duration = Duration::from_millis(100);
 /// A longer batch is freed in parts.
 const BATCH_FREES: usize = 256;
 
@@ -65,7 +65,7 @@ impl<'a> Player<'a> {
                 Action::Check => self.check(self.cell(step)),
                 Action::CheckAll => self.cells.iter().for_each(|cell| self.check(cell)),
                 Action::Yield if step.size == 0 => std::thread::yield_now(),
-                Action::Yield => std::thread::sleep(Duration::from_micros(step.size).min(MAX_SLEEP)),
+                Action::Yield => std::thread::sleep(Duration::from_micros(step.size.min(LONGEST_SLEEP_MICROS))),
                 Action::Maintain => self.call(|heap| heap.notify(|heap| heap.maintain)),
                 Action::Fork => self.fork(),
                 Action::Fault | Action::Limit | Action::Recover => self.inject(step),

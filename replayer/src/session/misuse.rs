@@ -21,6 +21,7 @@ pub fn judge(stop: Option<Stop>, abuse: Checked, contract: &Contract) -> Stop {
                 "the heap went on",
             );
             return Finding {
+                process: abuse.event.process,
                 event: Some(abuse.number),
                 objects: abuse.event.op.object().into_iter().collect(),
                 ..finding

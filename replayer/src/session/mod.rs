@@ -28,6 +28,8 @@ pub struct Image {
     compiler: Compiler,
     /// Taken with its first batch, so that short-lived processes share a few.
     supervisor: Option<Supervisor>,
+    /// Its worker's resident bytes after the latest batch.
+    resident: u64,
     admission: Admission,
     cycle: Option<Cycle>,
     /// Requests refused before the cycle's first round.
@@ -44,6 +46,8 @@ pub struct Session<'a> {
     run: Observed,
     capabilities: Capabilities,
     served: u64,
+    /// The sum over the images.
+    resident: u64,
     /// The first events, for the second run.
     past: Vec<Checked>,
     injects: bool,
@@ -61,6 +65,7 @@ impl Pass for Session<'_> {
             process,
             compiler,
             supervisor: None,
+            resident: 0,
             admission: Admission::default(),
             cycle: None,
             refused_before_cycle: 0,
@@ -133,6 +138,7 @@ impl<'a> Session<'a> {
             run,
             capabilities,
             served,
+            resident: 0,
             past,
             injects,
             refused_after_recovery,
@@ -152,7 +158,8 @@ impl<'a> Session<'a> {
         mut self,
         events: impl Iterator<Item = Result<Checked, lmatrace::Error>>,
     ) -> Result<Observed, lmatrace::Error> {
-        let stop = images::deal(&mut self, events)?.or_else(|| self.judge_recovery());
+        let header = self.header;
+        let stop = images::deal(&mut self, header, events)?.or_else(|| self.judge_recovery());
         let stop = match self.abuse {
             Some(abuse) => Some(misuse::judge(stop, abuse, &self.build.candidate.contract)),
             None => stop,
@@ -172,16 +179,26 @@ impl<'a> Session<'a> {
     /// Hands the steps so far to the worker, which executes them while the next ones are compiled.
     fn submit<'i>(&mut self, image: &'i mut Image, is_last: bool) -> Result<&'i mut Supervisor, Stop> {
         let supervisor = match &mut image.supervisor {
-            Some(supervisor) => supervisor,
+            Some(supervisor) => {
+                supervisor.wait()?;
+                self.weigh(&mut image.resident, supervisor.memory().total)?;
+                supervisor
+            }
             vacant => vacant.insert(self.start_worker()?),
         };
-        supervisor.wait()?;
         if self.watch.is_some() {
             supervisor.take_observations(&mut self.run.observations);
         }
         image.compiler.exchange(&mut supervisor.batch);
         supervisor.execute(is_last)?;
         Ok(supervisor)
+    }
+
+    /// A supervisor looks only at a batch that takes long, and only at its own worker.
+    fn weigh(&mut self, latest: &mut u64, now: u64) -> Result<(), Stop> {
+        self.resident = self.resident - std::mem::replace(latest, now) + now;
+        Stop::if_too_large(now, self.options.memory)?;
+        Stop::if_too_large(self.resident, self.options.memory.max(Options::default().memory))
     }
 
     /// Executes the steps so far, and waits for them.
@@ -228,7 +245,7 @@ impl<'a> Session<'a> {
     fn judge_recovery(&self) -> Option<Stop> {
         let event = self.refused_after_recovery.filter(|_| self.watches(Kind::NoRecovery))?;
         let refusal = self.past.iter().find(|checked| checked.number == event)?.event;
-        let undisturbed = self.past.iter().take_while(|checked| checked.number <= event).map(|&checked| {
+        let undisturbed = self.past.iter().filter(|checked| checked.number <= event).map(|&checked| {
             let op = if checked.event.op.injects() { Op::Barrier } else { checked.event.op };
             Checked { event: Event { op, ..checked.event }, ..checked }
         });
@@ -244,6 +261,7 @@ impl<'a> Session<'a> {
     /// Adds the worker's counts to the verdict, and keeps its supervisor for the next process.
     fn release(&mut self, image: &mut Image) -> std::io::Result<()> {
         let Some(mut supervisor) = image.supervisor.take() else { return Ok(()) };
+        self.resident -= std::mem::take(&mut image.resident);
         supervisor.end()?;
         let (verdict, tally) = (&mut self.run.verdict, supervisor.tally);
         self.served += tally.served;

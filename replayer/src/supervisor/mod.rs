@@ -37,6 +37,12 @@ pub enum Stop {
 }
 
 impl Stop {
+    /// Both are resident bytes.
+    pub fn if_too_large(taken: u64, limit: u64) -> Result<(), Stop> {
+        let reason = || format!("it took {} MiB, past the limit of {} MiB", taken >> 20, limit >> 20);
+        if taken > limit { Err(Stop::Other(Status::ResourceKill, reason())) } else { Ok(()) }
+    }
+
     /// A verdict's status, reason and finding.
     pub fn into_parts(self) -> (Status, String, Option<Finding>) {
         match self {
@@ -144,14 +150,7 @@ impl Supervisor {
                 Some(Report::Exited { code, signal }) => return Err(self.crash(code, signal)),
                 None => {
                     let resident = self.memory().total;
-                    if resident > self.limits.memory {
-                        let reason = format!(
-                            "it took {} MiB, past the limit of {} MiB",
-                            resident >> 20,
-                            self.limits.memory >> 20
-                        );
-                        return Err(Stop::Other(Status::ResourceKill, reason));
-                    }
+                    Stop::if_too_large(resident, self.limits.memory)?;
                     // Clearing or copying gigabytes is slow, and no hang.
                     peak = resident.max(peak);
                     let sign = Some((self.positions(), peak));

@@ -232,6 +232,13 @@ pub fn give_up(cause: impl std::fmt::Display) -> ! {
     conclude(&Report::Broken(cause.to_string()))
 }
 
+/// For a global allocator that has failed. In a worker, it keeps the end that follows from looking like a crash.
+pub fn report_out_of_memory() {
+    if BOARD.get().is_some() {
+        rustix::net::send(SOCKET, message::OUT_OF_MEMORY, rustix::net::SendFlags::NOSIGNAL).ok();
+    }
+}
+
 fn exit() -> ! {
     // SAFETY: always allowed. Exit handlers are skipped since they would run beside the threads that are left.
     unsafe { libc::_exit(0) }
