@@ -35,7 +35,7 @@ fn run_capped(lab: &Lab, words: &str) -> Outcome {
 #[track_caller]
 fn assert_refused(lab: &Lab, words: &str, cause: &str) {
     let Outcome { code, stderr, .. } = run_capped(lab, words);
-    assert!(code == 2 && stderr.contains(cause), "{words}: {code}, {stderr}");
+    assert!(code == 2 && stderr.contains(cause), "{words}: {code}, {stderr}, expected {cause}");
     assert!(!lab.path("out").exists());
 }
 
@@ -132,6 +132,16 @@ fn a_replay_does_not_sleep_fork_or_check_without_end() {
 }
 
 #[test]
+fn a_trace_does_not_lift_the_users_limit_on_addresses() {
+    let lab = Lab::new();
+    lab.trace(
+        "it",
+        "alloc o1 size=8; limit bytes=4000000000; alloc o2 size=2000000000; recover; alloc o3 size=2000000000",
+    );
+    assert_eq!(run_under(&lab, "-Sv 1048576", "replay it -a glibc --json").json()["refused"], 2);
+}
+
+#[test]
 fn a_quota_in_the_file_does_not_lift_the_limit_on_memory() {
     let lab = Lab::new();
     let mut trace = Trace::new(Header { quota: Some(1 << 60), ..Header::new(Origin::Generated) });
@@ -182,7 +192,7 @@ fn a_packed_log_may_expand_to_calls_and_to_little_else() {
         ("", "1: malloc 0x10 8 1000000 1000001\n", "expands"),
         ("", "1 1 free(0x10)\n", "expands"),
         ("", "= Start\n", "expands"),
-        ("v 10400 3\n", "a 8 1\n", "expands"),
+        ("v 10400 3\n", "a 1000 100000\n", "expands"),
         ("v 10400 3\nX ", "a\n", "expands"),
         ("v 10400 3\na 8 1\n", "+ 0\n", "live objects"),
     ] {

@@ -5,9 +5,9 @@
 
 use std::ffi::{c_int, c_long, c_void};
 use std::io;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicI64};
+use std::sync::{LazyLock, Mutex};
 
 use lmatrace::Site;
 use rustix::process::{self, Resource, Rlimit};
@@ -93,8 +93,10 @@ fn address_space() -> io::Result<u64> {
 }
 
 fn set_limit(bytes: Option<u64>) -> io::Result<()> {
-    let maximum = process::getrlimit(Resource::As).maximum;
-    Ok(process::setrlimit(Resource::As, Rlimit { current: bytes.into_iter().chain(maximum).min(), maximum })?)
+    // A trace can lower the user's own limit, and never raise it.
+    static GIVEN: LazyLock<Rlimit> = LazyLock::new(|| process::getrlimit(Resource::As));
+    let Rlimit { current, maximum } = *GIVEN;
+    Ok(process::setrlimit(Resource::As, Rlimit { current: bytes.into_iter().chain(current).min(), maximum })?)
 }
 
 fn fails(site: Site) -> bool {
