@@ -5,6 +5,7 @@
 //! one thread, so call [`AddressSpace::flush`] at the end. A call that makes no sense is returned to the caller, who
 //! knows whether that is the program's fault or a hole in the log.
 
+mod batch;
 mod blocks;
 mod lineage;
 mod pool;
@@ -16,6 +17,7 @@ mod tests;
 use std::cell::RefCell;
 use std::rc::Rc;
 
+pub use batch::{BATCH_CALLS, PlainCall, Verb};
 use blocks::{Block, Blocks, NO_SLOT, Slot};
 pub use lineage::Fork;
 use runs::Runs;
@@ -144,12 +146,6 @@ impl AddressSpace {
         }
         self.runs.push(thread, Op::Realloc { object: 0, size, from_null, failed }, slot, growth, blocks, out);
         placed
-    }
-
-    /// Optional: brings what the next few dozen calls will need into the cache, which makes them several times faster.
-    /// It overwrites `addresses`.
-    pub fn look_ahead(&mut self, addresses: &mut [u64]) {
-        self.blocks.borrow_mut().look_ahead(addresses);
     }
 
     /// Marks the moment at which the process starts to fork. It costs nothing for each live block.

@@ -50,35 +50,55 @@ impl Thread {
     /// Returns whether the record was written. One copy serves all entry points, which keeps the hook small.
     #[inline(never)]
     pub fn record<const N: usize>(&self, kind: Kind, value: u64, arguments: [usize; N]) -> bool {
-        // While a seat is being taken, not even another one can be.
-        if self.writing.get() && self.has_seat() && !storage().handler.writing.get() {
-            return storage().handler.record(kind, value, arguments);
+        let header = (kind as u64) << Kind::SHIFT | value & Kind::VALUE_MASK;
+        if self.writing.get() {
+            return self.record_in_handler(header, &arguments);
         }
-        self.exclusively(|| {
-            let is_ready = self.mode.get() == process::mode() && self.head.get() < self.limit.get();
-            if !is_ready && !self.prepare() {
-                return false;
-            }
-            let (Some(ring), start) = (self.ring.get(), self.head.get()) else { return false };
-            let mut header = (kind as u64) << Kind::SHIFT | value & Kind::VALUE_MASK;
-            let mut head = start + 1;
-            if self.mode.get().is_timed()
-                && let Some(link) = Link::get()
-            {
-                header |= Kind::TIMED;
-                ring.write(head, link.now());
-                head += 1;
-            }
-            ring.write(start, header);
-            for argument in arguments {
-                ring.write(head, argument as u64);
-                head += 1;
-            }
-            ring.prefetch_after(head);
-            self.head.set(head);
-            ring.header.head.0.store(head, Release);
-            true
-        })
+        self.exclusively(
+            #[inline(always)]
+            || match self.ring.get() {
+                Some(ring) if self.mode.get() == process::mode() && self.head.get() < self.limit.get() => {
+                    self.write(ring, header, &arguments)
+                }
+                _ => self.prepare_and_write(header, &arguments),
+            },
+        )
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn record_in_handler(&self, header: u64, arguments: &[usize]) -> bool {
+        // While a seat is being taken, not even another one can be.
+        let writer = if self.has_seat() { &storage().handler } else { self };
+        writer.exclusively(|| writer.prepare_and_write(header, arguments))
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn prepare_and_write(&self, header: u64, arguments: &[usize]) -> bool {
+        self.prepare() && self.ring.get().is_some_and(|ring| self.write(ring, header, arguments))
+    }
+
+    #[inline(always)]
+    fn write(&self, ring: Ring, mut header: u64, arguments: &[usize]) -> bool {
+        let start = self.head.get();
+        let mut head = start + 1;
+        if self.mode.get().is_timed()
+            && let Some(link) = Link::get()
+        {
+            header |= Kind::TIMED;
+            ring.write(head, link.now());
+            head += 1;
+        }
+        ring.write(start, header);
+        for &argument in arguments {
+            ring.write(head, argument as u64);
+            head += 1;
+        }
+        ring.prefetch_after(head);
+        self.head.set(head);
+        ring.header.head.0.store(head, Release);
+        true
     }
 
     /// Makes this thread and its image known to the launcher. Returns whether it is being recorded.

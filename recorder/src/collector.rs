@@ -197,7 +197,7 @@ impl<'a> Collector<'a> {
     fn read(&mut self, serial: u64, now: u64, sink: &mut Sink) {
         let Some(Member { image: Some(image), threads, .. }) = self.members.get_mut(&serial) else { return };
         image.is_seen_whole &= !self.is_lossy && !self.lossy_images.contains(&serial);
-        image.read(threads, now, &mut self.launches, sink);
+        image.read(threads, now, self.memory, &mut self.launches, sink);
         for Thread { seat, ring, .. } in threads.extract_if(.., |thread| thread.is_done()) {
             self.spare_rings.insert(seat, ring.into_mapping());
             self.is_seat_read[seat] = false;

@@ -3,14 +3,15 @@
 use std::cmp::Reverse;
 use std::collections::binary_heap::{BinaryHeap, PeekMut};
 
-use lmatrace::addresses::{AddressSpace, Fork, MissingFree, Resizing};
+use lmatrace::addresses::{AddressSpace, BATCH_CALLS, Fork, MissingFree, PlainCall, Resizing, Verb};
 use lmatrace::{Entry, GapCause, Misuse, Name, Op, ProcessId, ThreadId};
 
 use crate::Note;
 use crate::inspect::Obstacle;
 use crate::launches::Launches;
+use crate::memory::SharedMemory;
 use crate::protocol::Kind;
-use crate::ring::{BATCH_RECORDS, Record, Ring};
+use crate::ring::{Record, Ring};
 use crate::sink::Sink;
 
 pub struct Thread {
@@ -38,6 +39,9 @@ pub struct Image {
     pub process: ProcessId,
     name: Name,
     space: AddressSpace,
+    /// Calls that have been read and not yet taken in. There are none between rounds.
+    batch: Box<[PlainCall; BATCH_CALLS]>,
+    batched: usize,
     /// No call can have been missed, so one that makes no sense is the program's fault.
     pub is_seen_whole: bool,
     /// Calls that do not add up are nothing new.
@@ -53,16 +57,21 @@ impl Image {
         sink: &mut Sink,
     ) -> Self {
         let process = sink.begin_process(parent, name);
-        Self { process, name, space: AddressSpace::new(process, origin), is_seen_whole, has_reported: false }
+        let (space, batch) = (AddressSpace::new(process, origin), Box::new([PlainCall::default(); _]));
+        Self { process, name, space, batch, batched: 0, is_seen_whole, has_reported: false }
     }
 
     /// Takes in the threads' records from before `now`.
     ///
     /// A record that is not visible yet can have an earlier time, but then none of these depends on it.
-    pub fn read(&mut self, threads: &mut [Thread], now: u64, launches: &mut Launches, sink: &mut Sink) {
-        for thread in threads.iter_mut().filter(|it| it.ring.next_time().is_none() && !it.ring.is_empty()) {
-            self.read_ahead(&mut thread.ring);
-        }
+    pub fn read(
+        &mut self,
+        threads: &mut [Thread],
+        now: u64,
+        memory: &SharedMemory,
+        launches: &mut Launches,
+        sink: &mut Sink,
+    ) {
         let latest = now.saturating_sub(1);
         let due = |index: usize, thread: &Thread| {
             thread.ring.next_time().filter(|&time| time <= latest).map(|time| Reverse((time, index)))
@@ -70,6 +79,7 @@ impl Image {
         let mut queue: BinaryHeap<_> = threads.iter().enumerate().filter_map(|(index, it)| due(index, it)).collect();
         let mut next = queue.pop();
         while let Some(Reverse((_, index))) = next {
+            memory.beat();
             let thread = &mut threads[index];
             self.read_thread(thread, queue.peek().map_or(latest, |&Reverse((time, _))| time), launches, sink);
             next = match (due(index, thread), queue.peek_mut()) {
@@ -78,8 +88,9 @@ impl Image {
                 (None, Some(earliest)) => Some(PeekMut::pop(earliest)),
             };
         }
+        self.take_batch(sink);
         for thread in threads {
-            thread.ring.release_if_handled();
+            thread.ring.release();
             self.detach_if_done(thread, sink);
         }
     }
@@ -100,34 +111,34 @@ impl Image {
     #[inline(always)]
     fn read_thread(&mut self, thread: &mut Thread, latest: u64, launches: &mut Launches, sink: &mut Sink) {
         let id = *thread.id.get_or_insert_with(|| self.space.attach(sink));
-        while let Some(record) = thread.ring.next_until(latest) {
-            let (address, [size, _]) = (record.value, record.arguments);
-            // The common calls each get a path of their own, on which the event's kind is a constant.
-            match record.kind {
-                Kind::Malloc if address != 0 => self.create(id, Op::malloc(0, size), address, sink),
-                Kind::New if address != 0 => {
-                    let op = Op::Alloc { object: 0, size, align: 0, via: Entry::New, failed: false };
-                    self.create(id, op, address, sink);
-                }
-                Kind::Free => {
-                    if let Err(misuse) = self.space.free(id, address, sink) {
-                        self.report_misuse(id, misuse, sink);
-                    }
-                }
-                _ => self.read_other(thread, id, record, launches, sink),
-            }
-            if thread.ring.next_time().is_none() {
-                self.read_ahead(&mut thread.ring);
+        loop {
+            self.batched += thread.ring.take_plain_calls(id, latest, &mut self.batch[self.batched..]);
+            thread.ring.release_if_far_on();
+            if self.batched == BATCH_CALLS {
+                self.take_batch(sink);
+            } else if let Some(record) = thread.ring.take(latest) {
+                self.take_batch(sink);
+                self.read_other(thread, id, record, launches, sink);
+            } else {
+                return self.detach_if_done(thread, sink);
             }
         }
-        self.detach_if_done(thread, sink);
     }
 
     #[inline(never)]
-    fn read_ahead(&mut self, ring: &mut Ring) {
-        let (batch, mut addresses) = (ring.next_batch(), [0; BATCH_RECORDS]);
-        addresses.iter_mut().zip(batch).for_each(|(address, record)| *address = record.value);
-        self.space.look_ahead(&mut addresses[..batch.len()]);
+    fn take_batch(&mut self, sink: &mut Sink) {
+        let (mut next, end) = (0, std::mem::take(&mut self.batched));
+        while next < end {
+            next += self.space.take_batch(&self.batch[next..end], sink);
+            let Some(&PlainCall { thread, verb, address, size }) = self.batch[..end].get(next) else { break };
+            let plain = |via| Op::Alloc { object: 0, size, align: 0, via, failed: address == 0 };
+            match verb {
+                Verb::Free => self.free(thread, address, sink),
+                Verb::Malloc => self.create(thread, plain(Entry::Malloc), address, sink),
+                Verb::New => self.create(thread, plain(Entry::New), address, sink),
+            }
+            next += 1;
+        }
     }
 
     #[inline(never)]
@@ -139,7 +150,7 @@ impl Image {
         launches: &mut Launches,
         sink: &mut Sink,
     ) {
-        let Record { kind, value, arguments: [size, second], .. } = record;
+        let Record { kind, value, arguments: [size, second] } = record;
         let (object, failed) = (0, value == 0);
         let plain = |via| Op::Alloc { object, size, align: 0, via, failed };
         let aligned = |via| {
@@ -180,12 +191,17 @@ impl Image {
             }
             Kind::LaunchAtRisk => return launches.doubt(value),
             Kind::LaunchFailed => return launches.cancel(value),
-            Kind::Free => unreachable!("the caller reads frees"),
+            Kind::Free => return self.free(id, value, sink),
         };
         self.create(id, creation, value, sink);
     }
 
-    #[inline(always)]
+    fn free(&mut self, thread: ThreadId, address: u64, sink: &mut Sink) {
+        if let Err(misuse) = self.space.free(thread, address, sink) {
+            self.report_misuse(thread, misuse, sink);
+        }
+    }
+
     fn create(&mut self, thread: ThreadId, op: Op, address: u64, sink: &mut Sink) {
         if let Err(MissingFree) = self.space.create(thread, op, address, sink) {
             self.report_unseen_calls(sink);
@@ -200,6 +216,7 @@ impl Image {
         if thread.is_done()
             && let Some(id) = thread.id.take()
         {
+            self.take_batch(sink);
             self.space.detach(id, sink);
         }
     }

@@ -139,8 +139,15 @@ impl SharedMemory {
 
     /// Starts a round. If the program rings during it, the next wait returns at once.
     pub fn arm_doorbell(&self) {
-        self.control().heartbeat.fetch_add(1, Relaxed);
+        self.beat();
         self.control().doorbell.store(1, SeqCst);
+    }
+
+    /// Shows waiting threads that the launcher is at work. With a thousand of them, one round can outlast their patience.
+    #[inline(always)]
+    pub fn beat(&self) {
+        let heartbeat = &self.control().heartbeat;
+        heartbeat.store(heartbeat.load(Relaxed).wrapping_add(1), Relaxed);
     }
 
     /// A signal ends the wait too.

@@ -211,8 +211,12 @@ impl Kind {
     pub const VALUE_MASK: u64 = (1 << Self::SHIFT) - 1;
     pub const MAX_RECORD_WORDS: u64 = 4;
 
+    pub fn code_of_header(header: u64) -> u8 {
+        ((header & !Self::TIMED) >> Self::SHIFT) as u8
+    }
+
     pub fn of_header(header: u64) -> Option<Kind> {
-        let code = ((header & !Self::TIMED) >> Self::SHIFT) as u8;
+        let code = Self::code_of_header(header);
         // SAFETY: the variants are numbered from 0 without holes, and `AlignedNew` is the last.
         (code <= Kind::AlignedNew as u8).then(|| unsafe { core::mem::transmute::<u8, Kind>(code) })
     }

@@ -6,19 +6,16 @@ use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use lmatrace::ThreadId;
+use lmatrace::addresses::{PlainCall, Verb};
 use rustix::thread::futex;
 
 use crate::memory::Mapping;
 use crate::protocol::{ImageInfo, Kind, PAGE, RingHeader};
 
-/// How many records are decoded at a time.
-pub const BATCH_RECORDS: usize = 64;
-
 #[derive(Clone, Copy)]
 pub struct Record {
     pub kind: Kind,
-    /// 0 while the process has one thread.
-    time: u64,
     /// An address or a serial number.
     pub value: u64,
     /// Only those that the kind has mean anything.
@@ -28,14 +25,12 @@ pub struct Record {
 pub struct Ring {
     mapping: Mapping,
     mask: u64,
-    /// How far it has been decoded.
+    /// How far it has been read.
     position: u64,
     /// How far the thread had written at the start of this round.
     end: u64,
     /// The position that the thread knows of.
     released: u64,
-    batch: Vec<Record>,
-    handled: usize,
     is_damaged: bool,
 }
 
@@ -43,7 +38,7 @@ impl Ring {
     /// A mapping can be used again for the next thread in the same seat.
     pub fn new(mapping: Mapping) -> Self {
         let mask = ((mapping.bytes() - PAGE) / size_of::<u64>() - 1) as u64;
-        Self { mapping, mask, position: 0, end: 0, released: 0, batch: Vec::new(), handled: 0, is_damaged: false }
+        Self { mapping, mask, position: 0, end: 0, released: 0, is_damaged: false }
     }
 
     pub fn into_mapping(self) -> Mapping {
@@ -64,50 +59,63 @@ impl Ring {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.next_time().is_none() && self.position == self.end
+        self.position == self.end
     }
 
     pub fn is_damaged(&self) -> bool {
         self.is_damaged
     }
 
-    /// Decodes further records, once those of the last batch are all handled.
-    pub fn next_batch(&mut self) -> &[Record] {
-        // This keeps a fast thread going during a long round.
-        if self.position.wrapping_sub(self.released) > self.mask / 4 {
-            self.release();
-        }
-        let (mut batch, mut position) = (std::mem::take(&mut self.batch), self.position);
-        batch.clear();
-        while position != self.end && batch.len() < BATCH_RECORDS {
-            let Some((record, next)) = self.decode(position) else {
-                (position, self.is_damaged) = (self.end, true);
-                break;
-            };
-            batch.push(record);
-            position = next;
-        }
-        (self.batch, self.handled, self.position) = (batch, 0, position);
-        &self.batch
-    }
-
-    /// The time of the batch's next record.
+    /// The time of the next record, which is 0 while the process has one thread.
     #[inline(always)]
     pub fn next_time(&self) -> Option<u64> {
-        self.batch.get(self.handled).map(|record| record.time)
+        (!self.is_empty()).then(|| self.head_at(self.position).1)
     }
 
-    /// The batch's next record, unless its time is after `latest`.
+    /// Fills `calls` for as long as the next record is a plain call from no later than `latest`. Returns their number.
     #[inline(always)]
-    pub fn next_until(&mut self, latest: u64) -> Option<Record> {
-        let record = *self.batch.get(self.handled).filter(|record| record.time <= latest)?;
-        self.handled += 1;
-        Some(record)
+    pub fn take_plain_calls(&mut self, thread: ThreadId, latest: u64, calls: &mut [PlainCall]) -> usize {
+        const FREE: u8 = Kind::Free as u8;
+        const MALLOC: u8 = Kind::Malloc as u8;
+        const NEW: u8 = Kind::New as u8;
+        let (mut position, mut taken) = (self.position, 0);
+        while let Some(call) = calls.get_mut(taken) {
+            let (header, time, argument) = self.head_at(position);
+            let (verb, next) = match Kind::code_of_header(header) {
+                FREE => (Verb::Free, argument),
+                MALLOC => (Verb::Malloc, argument.wrapping_add(1)),
+                NEW => (Verb::New, argument.wrapping_add(1)),
+                _ => break,
+            };
+            if time > latest || !self.is_written(position, next) {
+                break;
+            }
+            *call = PlainCall { thread, verb, address: header & Kind::VALUE_MASK, size: self.word(argument) };
+            (position, taken) = (next, taken + 1);
+        }
+        self.position = position;
+        taken
     }
 
-    /// A launch must not be released before it is answered.
-    pub fn release_if_handled(&mut self) {
-        if self.next_time().is_none() {
+    /// The next record of any kind, unless its time is after `latest`.
+    #[inline(always)]
+    pub fn take(&mut self, latest: u64) -> Option<Record> {
+        self.next_time().filter(|&time| time <= latest)?;
+        let (header, _, argument) = self.head_at(self.position);
+        let end_of = |kind: Kind| argument.wrapping_add(kind.arguments());
+        let Some(kind) = Kind::of_header(header).filter(|&kind| self.is_written(self.position, end_of(kind))) else {
+            (self.position, self.is_damaged) = (self.end, true);
+            return None;
+        };
+        self.position = end_of(kind);
+        let arguments = [self.word(argument), self.word(argument.wrapping_add(1))];
+        Some(Record { kind, value: header & Kind::VALUE_MASK, arguments })
+    }
+
+    /// Keeps a fast thread going during a long round.
+    #[inline(always)]
+    pub fn release_if_far_on(&mut self) {
+        if self.position.wrapping_sub(self.released) > self.mask / 4 {
             self.release();
         }
     }
@@ -130,8 +138,8 @@ impl Ring {
         self.release();
     }
 
-    /// Lets the thread reuse what has been decoded, and wakes it if it waits for that.
-    fn release(&mut self) {
+    /// Lets the thread reuse what has been read, and wakes it if it waits for that. A launch must be answered first.
+    pub fn release(&mut self) {
         if self.released != self.position {
             self.released = self.position;
             self.header().tail.0.store(self.position, SeqCst);
@@ -139,17 +147,20 @@ impl Ring {
         }
     }
 
-    /// The record at `position`, and the position after it.
+    /// The header and the time of the record at `position`, and where its arguments start.
     #[inline(always)]
-    fn decode(&self, position: u64) -> Option<(Record, u64)> {
-        let word = |ahead| self.word(position.wrapping_add(ahead));
-        let header = word(0);
-        let (time, first_argument) = if header & Kind::TIMED != 0 { (word(1), 2) } else { (0, 1) };
-        let kind = Kind::of_header(header)?;
-        let words = first_argument + kind.arguments();
-        let arguments = [word(first_argument), word(first_argument + 1)];
-        let record = Record { kind, time, value: header & Kind::VALUE_MASK, arguments };
-        (words <= self.end.wrapping_sub(position)).then_some((record, position.wrapping_add(words)))
+    fn head_at(&self, position: u64) -> (u64, u64, u64) {
+        let (header, second) = (self.word(position), position.wrapping_add(1));
+        if header & Kind::TIMED == 0 {
+            (header, 0, second)
+        } else {
+            (header, self.word(second), second.wrapping_add(1))
+        }
+    }
+
+    #[inline(always)]
+    fn is_written(&self, from: u64, to: u64) -> bool {
+        to.wrapping_sub(from) <= self.end.wrapping_sub(from)
     }
 
     fn header(&self) -> &RingHeader {

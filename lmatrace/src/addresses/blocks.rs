@@ -1,9 +1,9 @@
 //! The live blocks of one process.
 
-use super::MissingFree;
 use super::lineage::{Epoch, Fork, Legacy};
 use super::pool::Pool;
-use super::table::{Occupant, Table};
+use super::table::{Occupant, Place, Table};
+use super::{MissingFree, PlainCall};
 use crate::{ObjectId, ThreadId};
 
 /// A block's index, from its creation until its free is given out.
@@ -124,11 +124,38 @@ impl Blocks {
         Some(self.add(Block { user, born: 0, ..inherited }))
     }
 
-    pub fn look_ahead(&mut self, addresses: &mut [u64]) {
-        self.table.look_ahead(addresses);
-        let slots = addresses.iter().map(|&slot| slot as Slot).chain(self.slots.next_places().take(addresses.len()));
-        let touched = slots.filter_map(|slot| self.slots.get(slot)).fold(0, |sum, block| sum ^ block.object);
-        std::hint::black_box(touched);
+    /// Finds where each address is kept. The places hold until the next `locate`, `place` or `take`.
+    #[inline(never)]
+    pub fn locate(&mut self, calls: &[PlainCall], places: &mut [Place]) {
+        self.table.sweep_if_due();
+        places.iter_mut().zip(calls).for_each(|(place, call)| *place = self.table.locate(call.address));
+        // Reading them here, where nothing waits for the result, brings the cells and the blocks into the cache.
+        let places = &places[..calls.len().min(places.len())];
+        let blocks = places.iter().filter_map(|&place| self.slots.get(self.table.slot_or_any(place)));
+        std::hint::black_box(blocks.fold(0, |sum, block| sum ^ block.object));
+    }
+
+    /// `add` and `place` in one, unless a block is there.
+    #[inline(always)]
+    pub fn add_if_vacant(&mut self, place: Place, user: ThreadId, size: u64) -> Option<Slot> {
+        let cell = self.table.cell(place);
+        if let Occupant::Live(_) = (*cell).into() {
+            return None;
+        }
+        let slot = self.slots.add(Block { born: self.legacy.epoch(), ..Block::new(user, size, None) });
+        *cell = Occupant::Live(slot).into();
+        Some(slot)
+    }
+
+    /// `take`, if one of the program's blocks is there. Returns its slot and its size.
+    #[inline(always)]
+    pub fn take_ordinary(&mut self, place: Place, address: u64) -> Option<(Slot, u64)> {
+        let cell = self.table.cell(place);
+        let Occupant::Live(slot) = (*cell).into() else { return None };
+        let block = Some(&self.slots[slot]).filter(|block| !block.is_internal())?;
+        *cell = Occupant::Freed.into();
+        self.legacy.keep_if_inherited(address, block);
+        Some((slot, block.size()))
     }
 
     pub fn live_at(&self, address: u64) -> Option<&Block> {

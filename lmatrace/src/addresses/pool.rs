@@ -1,36 +1,57 @@
-//! A vector whose places are used again, the last one given up first.
+//! A vector whose places are used again.
+//!
+//! It fills one group of neighbouring places before it turns to another. So what is added together lies together, and
+//! is in the cache together when it is removed. A plain list of spare places would scatter it more with each use.
 
 use std::ops::{Index, IndexMut};
 
+const GROUP: u32 = u64::BITS;
+
 pub struct Pool<T> {
     items: Vec<T>,
-    spare: Vec<u32>,
+    /// For each group, a bit for each place that was given up.
+    vacancies: Vec<u64>,
+    /// The groups that have any. The last is filled first.
+    open_groups: Vec<u32>,
+    len: usize,
 }
 
 impl<T> Default for Pool<T> {
     fn default() -> Self {
-        Self { items: Vec::new(), spare: Vec::new() }
+        Self { items: Vec::new(), vacancies: Vec::new(), open_groups: Vec::new(), len: 0 }
     }
 }
 
 impl<T> Pool<T> {
     pub fn len(&self) -> usize {
-        self.items.len() - self.spare.len()
+        self.len
     }
 
     #[inline(always)]
     pub fn add(&mut self, item: T) -> u32 {
-        if let Some(index) = self.spare.pop() {
-            self[index] = item;
-            return index;
+        self.len += 1;
+        let Some(&group) = self.open_groups.last() else {
+            self.items.push(item);
+            return self.note_appended();
+        };
+        let vacancies = &mut self.vacancies[group as usize];
+        let index = group * GROUP + vacancies.trailing_zeros();
+        *vacancies &= *vacancies - 1;
+        if *vacancies == 0 {
+            self.open_groups.pop();
         }
-        self.items.push(item);
-        self.items.len() as u32 - 1
+        self[index] = item;
+        index
     }
 
     #[inline(always)]
     pub fn remove(&mut self, index: u32) {
-        self.spare.push(index);
+        self.len -= 1;
+        let vacancies = &mut self.vacancies[(index / GROUP) as usize];
+        if *vacancies == 0 {
+            self.open_groups.push(index / GROUP);
+        }
+        *vacancies |= 1 << (index % GROUP);
     }
 
     /// What is in a place, whether it is in use or not.
@@ -39,9 +60,13 @@ impl<T> Pool<T> {
         self.items.get(index as usize)
     }
 
-    /// The places that the next additions will take.
-    pub fn next_places(&self) -> impl Iterator<Item = u32> {
-        self.spare.iter().rev().copied()
+    #[inline(never)]
+    fn note_appended(&mut self) -> u32 {
+        let index = self.items.len() as u32 - 1;
+        if index.is_multiple_of(GROUP) {
+            self.vacancies.push(0);
+        }
+        index
     }
 }
 

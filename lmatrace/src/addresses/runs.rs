@@ -13,6 +13,7 @@ use crate::{Entry, Event, ObjectId, Op, ProcessId, ThreadId};
 
 /// The most steps that wait at once.
 const WINDOW: usize = 4096;
+const SPARE_QUEUES: usize = 32;
 
 struct Step {
     op: Op,
@@ -44,6 +45,8 @@ pub struct Runs {
     /// The threads whose queues are not empty.
     waiting: Vec<ThreadId>,
     queued: usize,
+    /// Emptied queues, so that memory follows the threads that wait and not all that there are.
+    spare_queues: Vec<Vec<Step>>,
     steps: u64,
     newest_object: ObjectId,
     /// Live bytes in the true order, and their peak.
@@ -79,6 +82,12 @@ impl Runs {
             let block = blocks.at(slot);
             let (user, used_at) = (block.user, block.used_at);
             (block.user, block.used_at) = (thread, self.steps);
+            // There is no order to keep, as in every process with one thread.
+            if user == thread && thread == self.direct && self.queued == 0 {
+                self.live = self.live.wrapping_add(growth);
+                (self.peak, self.is_at_peak) = (self.peak.max(self.live), false);
+                return self.give_out(thread, Step { op, slot, after }, blocks, out);
+            }
             if user != thread && !self.strand(thread).has_just_waited_for(user, used_at) {
                 after = self.edge(thread, user, used_at, blocks, out);
             }
@@ -154,6 +163,7 @@ impl Runs {
     fn enqueue(&mut self, thread: ThreadId, step: Step, growth: i64) {
         let strand = self.strands[thread as usize].as_mut().expect("a detached thread makes no calls");
         if strand.queue.is_empty() {
+            strand.queue = self.spare_queues.pop().unwrap_or_default();
             strand.queued_from = self.steps;
             self.waiting.push(thread);
         }
@@ -184,7 +194,9 @@ impl Runs {
                 _ => self.give_out(thread, step, blocks, out),
             }
         }
-        self.strand(thread).queue = queue;
+        if self.spare_queues.len() < SPARE_QUEUES {
+            self.spare_queues.push(queue);
+        }
     }
 
     #[inline(always)]
@@ -192,11 +204,12 @@ impl Runs {
         let Step { mut op, slot, after } = step;
         let (creates, frees) = (op.creates(), op.frees());
         if let Some(object) = op.object_mut() {
+            let block = blocks.at(slot);
             if creates {
                 self.newest_object += 1;
-                blocks.at(slot).object = self.newest_object;
+                block.object = self.newest_object;
             }
-            *object = blocks.at(slot).object;
+            *object = block.object;
             if frees {
                 blocks.remove(slot);
             }

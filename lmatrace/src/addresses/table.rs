@@ -27,7 +27,7 @@ pub enum Occupant {
 
 /// An [`Occupant`] in four bytes.
 #[derive(Clone, Copy)]
-struct Cell(u32);
+pub struct Cell(u32);
 
 const FIRST_LIVE: u32 = 2;
 
@@ -55,6 +55,8 @@ impl From<Cell> for Occupant {
 
 /// An index into `Table::leaves`. Leaf 0 stays empty, and stands in for all that are missing.
 type LeafIndex = u32;
+/// A cell among those of all leaves. It holds until the next sweep.
+pub type Place = usize;
 
 pub struct Table {
     regions: HashMap<u64, u32>,
@@ -78,7 +80,7 @@ const NO_KEY: u64 = u64::MAX;
 #[inline(always)]
 fn split(address: u64) -> (u64, usize, usize) {
     let granule = (address % REGION_BYTES / GRANULE) as usize;
-    (address - granule as u64 * GRANULE, granule / LEAF_CELLS, granule % LEAF_CELLS)
+    (address & !(REGION_BYTES - GRANULE), granule / LEAF_CELLS, granule % LEAF_CELLS)
 }
 
 impl Table {
@@ -98,26 +100,36 @@ impl Table {
     /// Returns what was there before.
     #[inline(always)]
     pub fn replace(&mut self, address: u64, occupant: Occupant) -> Occupant {
+        self.sweep_if_due();
+        let place = self.locate(address);
+        std::mem::replace(self.cell(place), occupant.into()).into()
+    }
+
+    #[inline(always)]
+    pub fn locate(&mut self, address: u64) -> Place {
         let (key, leaf, cell) = split(address);
         let branch = self.branch(key);
         let leaf = match self.branches[branch][leaf] {
-            0 => self.add_leaf(key, leaf),
+            0 => self.add_leaf(branch, leaf),
             leaf => leaf,
         };
-        std::mem::replace(&mut self.leaves[leaf].0[cell], occupant.into()).into()
+        leaf as usize * LEAF_CELLS + cell
     }
 
-    /// Looks up many addresses a level at a time, so that their cache misses overlap. Each becomes the slot of its
-    /// block, or any other number if it has none.
-    pub fn look_ahead(&mut self, addresses: &mut [u64]) {
-        for address in addresses.iter_mut() {
-            let (key, leaf, cell) = split(*address);
-            let branch = self.branch(key);
-            *address = u64::from(self.branches[branch][leaf]) * LEAF_CELLS as u64 + cell as u64;
-        }
-        for place in addresses {
-            let cell = self.leaves[(*place / LEAF_CELLS as u64) as u32].0[*place as usize % LEAF_CELLS];
-            *place = cell.0.saturating_sub(FIRST_LIVE).into();
+    #[inline(always)]
+    pub fn cell(&mut self, place: Place) -> &mut Cell {
+        &mut self.leaves[(place / LEAF_CELLS) as LeafIndex].0[place % LEAF_CELLS]
+    }
+
+    #[inline(always)]
+    pub fn slot_or_any(&self, place: Place) -> Slot {
+        self.leaves[(place / LEAF_CELLS) as LeafIndex].0[place % LEAF_CELLS].0.saturating_sub(FIRST_LIVE)
+    }
+
+    #[inline(always)]
+    pub fn sweep_if_due(&mut self) {
+        if self.footprint() >= self.sweep_at {
+            self.sweep();
         }
     }
 
@@ -130,22 +142,20 @@ impl Table {
         self.recent[line].1
     }
 
-    #[inline(never)]
+    #[cold]
     fn find_or_add_branch(&mut self, key: u64) -> u32 {
         *self.regions.entry(key).or_insert_with(|| self.branches.add([0; _]))
     }
 
     #[cold]
-    fn add_leaf(&mut self, key: u64, leaf: usize) -> LeafIndex {
-        if self.footprint() >= self.sweep_at {
-            self.sweep();
-        }
-        let (branch, added) = (self.branch(key), self.leaves.add(EMPTY_LEAF));
+    fn add_leaf(&mut self, branch: u32, leaf: usize) -> LeafIndex {
+        let added = self.leaves.add(EMPTY_LEAF);
         self.branches[branch][leaf] = added;
         added
     }
 
     /// Makes memory follow the live blocks, however much address space the program runs through.
+    #[cold]
     fn sweep(&mut self) {
         self.regions.retain(|_, &mut branch| {
             for leaf in self.branches[branch].iter_mut().filter(|leaf| **leaf != 0) {
@@ -164,6 +174,7 @@ impl Table {
     }
 
     /// In leaves.
+    #[inline(always)]
     fn footprint(&self) -> usize {
         self.leaves.len() + self.branches.len() * BRANCH_LEAVES / LEAF_CELLS
     }

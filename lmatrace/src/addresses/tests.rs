@@ -149,6 +149,38 @@ fn a_producer_and_its_consumer_come_out_in_long_runs() {
 }
 
 proptest! {
+    /// Many of these calls make no sense, so batches stop early too.
+    #[test]
+    fn a_batch_gives_the_events_of_its_single_calls(
+        calls in prop::collection::vec((0..3u32, 0..3usize, 0..40u64, 0..1000u64), 0..400),
+    ) {
+        let call = |(thread, verb, index, size): (u32, usize, u64, u64)| {
+            PlainCall { thread, verb: [Verb::Free, Verb::Malloc, Verb::New][verb], address: index * 200, size }
+        };
+        let calls: Vec<_> = calls.into_iter().map(call).collect();
+        let events_of = |is_batched: bool| {
+            let (mut space, mut events, mut refused, mut next) = (AddressSpace::new(0, None), vec![], vec![], 0);
+            let out = &mut |event| events.push(event);
+            (0..3).for_each(|_| _ = space.attach(out));
+            space.note_internal(200);
+            while next < calls.len() {
+                next += if is_batched { space.take_batch(&calls[next..], out) } else { 0 };
+                let Some(&PlainCall { thread, verb, address, size }) = calls.get(next) else { break };
+                let via = if verb == Verb::New { crate::Entry::New } else { crate::Entry::Malloc };
+                let op = Op::Alloc { object: 0, size, align: 0, via, failed: address == 0 };
+                let makes_sense = match verb {
+                    Verb::Free => space.free(thread, address, out).is_ok(),
+                    _ => space.create(thread, op, address, out).is_ok(),
+                };
+                refused.extend((!makes_sense).then_some(next));
+                next += 1;
+            }
+            space.flush(out);
+            (events, refused)
+        };
+        prop_assert_eq!(events_of(true), events_of(false));
+    }
+
     /// Each call frees or resizes the block at its address if there is one, and otherwise creates it.
     #[test]
     fn regrouping_keeps_each_threads_calls_and_the_peak(

@@ -2,7 +2,7 @@
 
 use super::columns::*;
 use crate::graph::{NULL, Packed};
-use crate::{Entry, Event, Name, ObjectId, Op};
+use crate::{Entry, Event, Name, ObjectId, Op, ProcessId, ThreadId};
 
 #[derive(Default)]
 pub struct Encoder {
@@ -19,10 +19,7 @@ impl Encoder {
     #[inline(always)]
     pub fn push(&mut self, event: &Event) {
         if (event.process, event.thread) != (self.context.process, self.context.thread) {
-            self.code(code::SWITCH);
-            self.number(THREADS, zigzag(u64::from(event.process).wrapping_sub(self.context.process.into())));
-            self.number(THREADS, event.thread.into());
-            self.context.switch(event.process, event.thread);
+            self.switch(event.process, event.thread);
         }
         if let Some(source) = event.after {
             self.code(code::AFTER);
@@ -59,6 +56,14 @@ impl Encoder {
             Op::Free { object: None } => self.code(code::FREE_NULL),
             other => self.push_rare(other),
         }
+    }
+
+    #[cold]
+    fn switch(&mut self, process: ProcessId, thread: ThreadId) {
+        self.code(code::SWITCH);
+        self.number(THREADS, zigzag(u64::from(process).wrapping_sub(self.context.process.into())));
+        self.number(THREADS, thread.into());
+        self.context.switch(process, thread);
     }
 
     fn push_rare(&mut self, op: Op) {
