@@ -1,11 +1,9 @@
 //! The one event type that recorded, imported, generated and reduced traces share.
 
-use std::fmt;
-
-use serde::{Deserialize, Serialize};
-use strum::{Display, EnumIter, EnumString, FromRepr, IntoStaticStr};
+use strum::IntoStaticStr;
 
 use crate::graph::GraphOp;
+use crate::{Abuse, Entry, GapCause, Misuse, Name, Pattern, Site};
 
 /// A process image. Each is a heap of its own.
 pub type ProcessId = u32;
@@ -268,134 +266,5 @@ impl Op {
 
     pub fn free(object: ObjectId) -> Self {
         Op::Free { object: Some(object) }
-    }
-}
-
-/// The function through which an `alloc` was asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, FromRepr)]
-#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
-#[repr(u8)]
-pub enum Entry {
-    Malloc,
-    AlignedAlloc,
-    PosixMemalign,
-    /// Also `valloc` and `pvalloc`, with the page size as the alignment.
-    Memalign,
-    /// Any form of C++ `operator new`.
-    New,
-}
-
-impl Entry {
-    /// The entry point that goes without saying for this alignment.
-    pub fn usual_for(align: u64) -> Self {
-        if align == 0 { Entry::Malloc } else { Entry::AlignedAlloc }
-    }
-}
-
-/// The contents of an object, as a function of the offset.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, FromRepr)]
-#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
-#[repr(u8)]
-pub enum Pattern {
-    Random,
-    #[strum(serialize = "00")]
-    Zeros,
-    #[strum(serialize = "ff")]
-    Ones,
-    #[strum(serialize = "55")]
-    EvenBits,
-    #[strum(serialize = "aa")]
-    OddBits,
-    WalkingBit,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, FromRepr)]
-#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
-#[repr(u8)]
-pub enum Misuse {
-    DoubleFree,
-    UnknownFree,
-    ReallocAfterFree,
-    UnknownRealloc,
-}
-
-/// A misuse that a hardened allocator may detect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumIter, EnumString, FromRepr, Serialize, Deserialize)]
-#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
-#[serde(rename_all = "snake_case")]
-#[repr(u8)]
-pub enum Abuse {
-    DoubleFree,
-    /// Frees an address inside the block.
-    InvalidFree,
-    /// Writes past the block's usable size, and frees it.
-    Overflow,
-    WriteAfterFree,
-}
-
-/// A system call that can be made to fail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumIter, EnumString, FromRepr)]
-#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
-#[repr(u8)]
-pub enum Site {
-    Mmap,
-    Mremap,
-    Munmap,
-    Mprotect,
-    Madvise,
-    Sbrk,
-    /// `mmap`, `mremap` and `sbrk` together, since allocators fall back from one to another.
-    Growth,
-}
-
-/// Why calls are missing from a trace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Display, EnumString, FromRepr)]
-#[strum(serialize_all = "snake_case", ascii_case_insensitive)]
-#[repr(u8)]
-pub enum GapCause {
-    /// A statically linked program ignores a preloaded hook.
-    Static,
-    /// So does a setuid, setgid or file-capability program.
-    Privileged,
-    /// The program has an allocator compiled into it.
-    BuiltInAllocator,
-    /// The program is for another architecture or C library.
-    Foreign,
-    /// The hook did not start in a process, for another reason.
-    Unreached,
-    /// Calls were made and could not be kept.
-    Lost,
-}
-
-/// A program's name as the kernel keeps it: at most 15 bytes, and no directory.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Name([u8; Name::MAX]);
-
-impl Name {
-    pub const MAX: usize = 15;
-
-    /// Replaces all but letters, digits and `+-._`, so that a name is plain text everywhere.
-    pub fn new(name: &[u8]) -> Self {
-        let mut bytes = [0; Self::MAX];
-        for (kept, &byte) in bytes.iter_mut().zip(name) {
-            *kept = if byte.is_ascii_alphanumeric() || b"+-._".contains(&byte) { byte } else { b'_' };
-        }
-        Self(bytes)
-    }
-
-    pub fn as_str(&self) -> &str {
-        str::from_utf8(&self.0).expect("names are ASCII").trim_end_matches('\0')
-    }
-}
-
-impl fmt::Display for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
-impl fmt::Debug for Name {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.as_str().fmt(f)
     }
 }

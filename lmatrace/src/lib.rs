@@ -5,6 +5,7 @@
 
 pub mod addresses;
 pub mod binary;
+mod choices;
 mod edit;
 mod error;
 mod event;
@@ -13,6 +14,7 @@ mod header;
 pub mod import;
 pub mod limits;
 mod lines;
+mod name;
 mod objects;
 mod order;
 mod output;
@@ -26,9 +28,11 @@ mod trace;
 mod validate;
 mod writer;
 
+pub use choices::*;
 pub use error::{Error, Place, Violation};
 pub use event::*;
 pub use header::*;
+pub use name::Name;
 pub use output::Output;
 pub use reader::Reader;
 pub use room::{Held, physical_memory};

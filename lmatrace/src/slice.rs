@@ -65,8 +65,7 @@ impl Slice {
             // An edge from before the window is covered by the barrier.
             event.after.take_if(|&mut source| !threads.contains(&(event.process, source)));
             threads.extend((!event.op.is_process_wide()).then_some((event.process, event.thread)));
-            let number = validator.events() + 1;
-            validator.check(event).map_err(|violation| Error::Invalid { number, line: None, violation })?;
+            validator.accept(event)?;
             Ok::<_, Error>(writer.push(&event)?)
         };
         let mut is_open_ended = true;

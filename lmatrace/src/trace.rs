@@ -55,9 +55,7 @@ impl Trace {
     /// Validates the events as they are taken.
     pub fn checked(&self) -> impl Iterator<Item = Result<Checked, Error>> {
         let mut validator = Validator::new(&self.header);
-        self.events.iter().zip(1..).map(move |(&event, number)| {
-            validator.check(event).map_err(|violation| Error::Invalid { number, line: None, violation })
-        })
+        self.events.iter().map(move |&event| validator.accept(event))
     }
 
     pub fn validate(&self) -> Result<(), Error> {

@@ -103,6 +103,12 @@ impl Validator {
         Ok(checked)
     }
 
+    /// As [`Validator::check`], for a caller to whom a refusal is the end.
+    #[inline]
+    pub fn accept(&mut self, event: Event) -> Result<Checked, Error> {
+        self.check(event).map_err(|violation| Error::Invalid { number: self.events + 1, line: None, violation })
+    }
+
     /// Makes `id` the current process, and says whether it is new.
     fn enter(&mut self, id: ProcessId) -> Result<bool, Violation> {
         if let Some(previous) = self.current.take() {

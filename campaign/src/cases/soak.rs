@@ -5,7 +5,7 @@ use std::time::Instant;
 use fastrand::Rng;
 use lma_compare::units::{bytes, count};
 use lma_replayer::{Contract, Status, Verdict};
-use lmatrace::{Concurrency, Error, Event, Header, Op, Origin, ThreadId, Trace, Validator};
+use lmatrace::{Concurrency, Event, Header, Op, Origin, ThreadId, Trace, Validator};
 
 use super::{Bench, Task};
 use crate::CaseResult;
@@ -84,9 +84,8 @@ impl Bench<'_> {
         };
         let rounds = Rounds::new(&contract, task.case.seed).zip(0..).take_while(|&(_, round)| is_due(round));
         let (mut validator, mut moments) = (Validator::new(&header), Vec::new());
-        let events = rounds.flat_map(|(events, _)| events).zip(1..).map(|(event, number)| {
-            let checked =
-                validator.check(event).map_err(|violation| Error::Invalid { number, line: None, violation })?;
+        let events = rounds.flat_map(|(events, _)| events).map(|event| {
+            let checked = validator.accept(event)?;
             moments
                 .extend((event.op == Op::Snapshot).then(|| (task.start.elapsed().as_secs_f64(), checked.live_bytes)));
             Ok(checked)

@@ -3,6 +3,7 @@
 mod admission;
 mod cycle;
 mod misuse;
+mod recovery;
 mod repetition;
 
 use std::time::Duration;
@@ -14,13 +15,12 @@ use crate::images::{self, Pass};
 use crate::message::{Job, Mode};
 use crate::replay::{Build, Pool};
 use crate::supervisor::{Stop, Supervisor};
-use crate::{Capabilities, Finding, Kind, Observed, Options, Status, Verdict, Watch, oracle};
+use crate::{Capabilities, Kind, Observed, Options, Status, Verdict, Watch, oracle};
 use admission::Admission;
 use cycle::Cycle;
+use recovery::Recovery;
 
 const HASTY_STALL: Duration = Duration::from_millis(200);
-/// Recovery from faults is judged by a second run without them, for which this many events are kept.
-const KEPT_EVENTS: usize = 1 << 18;
 
 /// A process of the trace.
 pub struct Image {
@@ -48,10 +48,7 @@ pub struct Session<'a> {
     served: u64,
     /// The sum over the images.
     resident: u64,
-    /// The first events, for the second run.
-    past: Vec<Checked>,
-    injects: bool,
-    refused_after_recovery: Option<u64>,
+    recovery: Recovery,
     abuse: Option<Checked>,
 }
 
@@ -82,10 +79,7 @@ impl Pass for Session<'_> {
             ));
         }
         self.run.verdict.calls += u64::from(op.is_call());
-        self.injects |= op.injects();
-        if self.past.len() < KEPT_EVENTS {
-            self.past.push(*checked);
-        }
+        self.recovery.note(checked);
         if matches!(op, Op::Abuse { .. }) {
             self.abuse.get_or_insert(*checked);
         }
@@ -127,23 +121,8 @@ impl<'a> Session<'a> {
             ignored.extend(misuse::OWN_DAMAGE.map(|kind| kind.to_string()));
         }
         let run = Verdict::new(Status::Pass, None).into();
-        let (capabilities, served, past, injects, refused_after_recovery, abuse) = Default::default();
-        Self {
-            build,
-            pool,
-            options,
-            header,
-            watch,
-            ignored,
-            run,
-            capabilities,
-            served,
-            resident: 0,
-            past,
-            injects,
-            refused_after_recovery,
-            abuse,
-        }
+        let (capabilities, served, resident, recovery, abuse) = Default::default();
+        Self { build, pool, options, header, watch, ignored, run, capabilities, served, resident, recovery, abuse }
     }
 
     pub fn probe(mut self) -> Result<Capabilities, Box<Verdict>> {
@@ -241,23 +220,6 @@ impl<'a> Session<'a> {
         !self.ignored.contains(&kind.to_string())
     }
 
-    /// A refusal after memory has come back is a fault only if the same calls are served when it never went away.
-    fn judge_recovery(&self) -> Option<Stop> {
-        let event = self.refused_after_recovery.filter(|_| self.watches(Kind::NoRecovery))?;
-        let refusal = self.past.iter().find(|checked| checked.number == event)?.event;
-        let undisturbed = self.past.iter().filter(|checked| checked.number <= event).map(|&checked| {
-            let op = if checked.event.op.injects() { Op::Barrier } else { checked.event.op };
-            Checked { event: Event { op, ..checked.event }, ..checked }
-        });
-        let events: Vec<_> = undisturbed.map(Ok).collect();
-        let verdict =
-            Session::new(self.build, self.pool, self.options, self.header, None).run(events.into_iter()).ok()?.verdict;
-        let finding =
-            Finding::new(Kind::NoRecovery, None, "a block, as without the faults, since memory is back", "null");
-        let finding = Finding { process: refusal.process, event: Some(event), ..finding };
-        (verdict.status == Status::Pass && verdict.refused == 0).then(|| finding.into())
-    }
-
     /// Adds the worker's counts to the verdict, and keeps its supervisor for the next process.
     fn release(&mut self, image: &mut Image) -> std::io::Result<()> {
         let Some(mut supervisor) = image.supervisor.take() else { return Ok(()) };
@@ -273,7 +235,7 @@ impl<'a> Session<'a> {
             .take()
             .into_iter()
             .for_each(|census| verdict.collector.get_or_insert_default().absorb(census));
-        self.refused_after_recovery = self.refused_after_recovery.or(tally.refused_after_recovery);
+        self.recovery.first_refusal = self.recovery.first_refusal.or(tally.refused_after_recovery);
         self.capabilities = std::mem::take(&mut supervisor.capabilities);
         for label in self.capabilities.emulated_for(image.compiler.demands) {
             if !self.capabilities.symbols.is_empty() && !verdict.emulated.contains(&label) {
@@ -293,10 +255,10 @@ impl<'a> Session<'a> {
         let incomplete = |reason: &str| (Status::Incomplete, reason.into(), None);
         let (status, reason, finding) = match stop {
             Some(stop) => stop.into_parts(),
-            None if self.injects && faults_fired == 0 => {
+            None if self.recovery.injects && faults_fired == 0 => {
                 incomplete("no injected fault fired, so nothing was learned about them")
             }
-            None if self.served == 0 && refused > 0 && !self.injects => {
+            None if self.served == 0 && refused > 0 && !self.recovery.injects => {
                 incomplete("it refused every request, so nothing was checked")
             }
             None => return self.run,

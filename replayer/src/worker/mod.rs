@@ -10,25 +10,23 @@ pub mod imports;
 mod instruments;
 mod jitter;
 mod signals;
+mod spawner;
 mod threads;
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
 use lmatrace::Concurrency;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::io::retry_on_intr;
-use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
+use rustix::process::{self, Signal};
 
 use crate::board::{Board, Progress, View};
 use crate::candidate::Variant;
 use crate::collector::Host;
 use crate::heap::{Heap, Library};
-use crate::mapping::Mapping;
 use crate::measure::Timer;
 use crate::message::{self, Job, Mode, Order, Report, Tally};
 use crate::oracle::Checker;
@@ -38,6 +36,7 @@ use controlled::Controlled;
 pub use controlled::STUCK_CHILD;
 use instruments::Coverage;
 pub use signals::stack_request;
+pub use spawner::ENTRY;
 use threads::Team;
 
 /// Set in the environment of a spawner.
@@ -50,19 +49,6 @@ static BOARD: OnceLock<&Board> = OnceLock::new();
 
 // SAFETY: a spawner is started with this descriptor open, and never closes it.
 pub const SOCKET: BorrowedFd<'static> = unsafe { BorrowedFd::borrow_raw(SOCKET_FD) };
-
-/// Runs before `main`, so that any program that links this crate can be its own spawner, a test binary too.
-#[used]
-#[unsafe(link_section = ".init_array")]
-pub static ENTRY: extern "C" fn() = {
-    extern "C" fn enter() {
-        if std::env::var_os(SPAWNER_VARIABLE).is_some() {
-            serve().unwrap_or_else(|cause| give_up(cause));
-            exit();
-        }
-    }
-    enter
-};
 
 /// What a worker does with the steps of a batch.
 pub trait Executor: Sync {
@@ -81,54 +67,6 @@ pub trait Executor: Sync {
 trait Scheduler {
     /// Returns once every run of the batch is over. Threads that have not exited wait for the next one.
     fn execute(&mut self, view: View) -> io::Result<()>;
-}
-
-fn serve() -> io::Result<()> {
-    // SAFETY: as for the socket.
-    let board = &Mapping::<Board>::of_file(unsafe { BorrowedFd::borrow_raw(BOARD_FD) })?.leak()[0];
-    BOARD.get_or_init(|| board);
-    let deaths = signals::watch_children()?;
-    process::setrlimit(process::Resource::Core, process::Rlimit { current: Some(0), maximum: Some(0) })?;
-    std::panic::set_hook(Box::new(|panic| give_up(panic)));
-    let mut finished = None;
-    // Batches that were meant for a worker that died are passed over.
-    while let Some(order) = message::receive(SOCKET)? {
-        let Order::Start(job) = order else { continue };
-        // Reaped only now, so that its id stays taken for as long as the supervisor might signal it.
-        if let Some(pid) = finished.take() {
-            retry_on_intr(|| process::waitpid(Some(pid), WaitOptions::empty()))?;
-        }
-        // SAFETY: this process has one thread.
-        let pid = match unsafe { libc::fork() } {
-            -1 => return Err(io::Error::last_os_error()),
-            0 => {
-                work(*job).unwrap_or_else(|cause| give_up(cause));
-                exit()
-            }
-            pid => Pid::from_raw(pid).expect("a child's id is positive"),
-        };
-        message::send(SOCKET, &await_end(pid, &deaths)?)?;
-        finished = Some(pid);
-    }
-    Ok(())
-}
-
-/// Waits until the worker or the supervisor is gone, and ends whatever the worker started.
-fn await_end(pid: Pid, deaths: &OwnedFd) -> io::Result<Report> {
-    let ended = |options| {
-        retry_on_intr(|| process::waitid(WaitId::Pid(pid), WaitIdOptions::EXITED | WaitIdOptions::NOWAIT | options))
-    };
-    while ended(WaitIdOptions::NOHANG)?.is_none() {
-        let mut either = [PollFd::new(deaths, PollFlags::IN), PollFd::from_borrowed_fd(SOCKET, PollFlags::RDHUP)];
-        retry_on_intr(|| poll(&mut either, None))?;
-        if !either[1].revents().is_empty() {
-            break;
-        }
-        rustix::io::read(deaths, &mut [0u8; size_of::<libc::signalfd_siginfo>()])?;
-    }
-    process::kill_process_group(pid, Signal::KILL).or_else(|_| process::kill_process(pid, Signal::KILL))?;
-    let status = ended(WaitIdOptions::empty())?.expect("waitid blocks until there is a status");
-    Ok(Report::Exited { code: status.exit_status(), signal: status.terminating_signal() })
 }
 
 fn work(job: Job) -> io::Result<()> {

@@ -1,0 +1,36 @@
+//! The only text that a trace holds.
+
+use std::fmt;
+
+/// A program's name as the kernel keeps it: at most 15 bytes, and no directory.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Name([u8; Name::MAX]);
+
+impl Name {
+    pub const MAX: usize = 15;
+
+    /// Replaces all but letters, digits and `+-._`, so that a name is plain text everywhere.
+    pub fn new(name: &[u8]) -> Self {
+        let mut bytes = [0; Self::MAX];
+        for (kept, &byte) in bytes.iter_mut().zip(name) {
+            *kept = if byte.is_ascii_alphanumeric() || b"+-._".contains(&byte) { byte } else { b'_' };
+        }
+        Self(bytes)
+    }
+
+    pub fn as_str(&self) -> &str {
+        str::from_utf8(&self.0).expect("names are ASCII").trim_end_matches('\0')
+    }
+}
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl fmt::Debug for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.as_str().fmt(f)
+    }
+}
