@@ -38,7 +38,7 @@ static struct {
     void (*maintain)(void);
     void (*attach_thread)(void);
     void (*detach_thread)(void);
-} heap;
+} heap __attribute__((unused)); /* A collector has none. */
 
 /* Unlike dlsym, it never falls through to glibc. */
 void *own_symbol(const char *prefix, const char *function)
