@@ -25,9 +25,9 @@ third_party_licences() {
     local linked
     linked=$(cargo tree --locked -p lma-lab -e normal,no-proc-macro --prefix none | cut -d ' ' -f 1,2)
     jq -r --arg linked "$linked" '.packages[] | select(.source and ("\(.name) v\(.version)" | IN($linked | split("\n")[])))
-        | [.name, .version, .license, .manifest_path] | @tsv' <<<"$metadata" |
-        while IFS=$'\t' read -r name release licence manifest; do
-            printf '\n======== %s %s: %s\n\n' "$name" "$release" "$licence"
+        | [.name, .version, .license, .manifest_path, (.authors | join(", "))] | @tsv' <<<"$metadata" |
+        while IFS=$'\t' read -r name release licence manifest authors; do
+            printf '\n======== %s %s: %s\n%s\n\n' "$name" "$release" "$licence" "$authors"
             find "$(dirname "$manifest")" -maxdepth 2 -type f -regextype egrep -iregex '.*/(licen[cs]e|notice)[^/]*' -print0 |
                 sort -z | xargs -0 -r cat
         done

@@ -36,7 +36,10 @@ fn blocked(path: &Path, cause: std::io::Error) -> Error {
 }
 
 fn cache_directory() -> Result<PathBuf, Error> {
-    let base =
-        dirs::cache_dir().ok_or_else(|| Error::Blocked("set HOME or XDG_CACHE_HOME, for the build cache".into()))?;
+    let chosen = std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let usual = || Some(std::env::home_dir().filter(|home| home.is_absolute())?.join(".cache"));
+    let base = chosen
+        .or_else(usual)
+        .ok_or_else(|| Error::Blocked("set HOME or XDG_CACHE_HOME, for the build cache".into()))?;
     Ok(base.join("lma-lab"))
 }
