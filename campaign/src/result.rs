@@ -20,6 +20,9 @@ pub struct CaseResult {
     pub detail: Option<String>,
     /// Confirmed and reduced. In the evidence, their paths start at the run's folder.
     pub findings: Vec<Reported>,
+    /// Of a case with many traces: all that it met, also those that another case has reduced.
+    #[serde(default)]
+    pub met: BTreeSet<String>,
     pub figures: Option<Figures>,
     /// Filled in by the summary, for a failure that is excused.
     pub waivers: Vec<Waiver>,
@@ -89,8 +92,8 @@ pub struct HeapSize {
 
 impl From<Verdict> for CaseResult {
     fn from(verdict: Verdict) -> Self {
-        let (id, seconds, detail, findings, figures, waivers) = Default::default();
-        Self { id, verdict, seconds, detail, findings, figures, waivers }
+        let (id, seconds, detail, findings, met, figures, waivers) = Default::default();
+        Self { id, verdict, seconds, detail, findings, met, figures, waivers }
     }
 }
 
@@ -123,7 +126,9 @@ impl CaseResult {
 
     pub(crate) fn signatures(&self) -> BTreeSet<&str> {
         let own = self.verdict.finding.iter().map(|finding| &*finding.signature);
-        own.chain(self.findings.iter().map(|finding| &*finding.signature)).collect()
+        own.chain(self.findings.iter().map(|finding| &*finding.signature))
+            .chain(self.met.iter().map(String::as_str))
+            .collect()
     }
 
     /// Its reason or its detail, with what qualifies them.

@@ -47,9 +47,13 @@ impl Waiver {
         *self.expires < *today
     }
 
+    pub fn names(&self, signature: &str) -> bool {
+        self.signature.as_deref().map(str::trim) == Some(signature)
+    }
+
     fn covers(&self, id: &str, signature: Option<&str>) -> bool {
         self.case.as_deref().is_none_or(|waived| group::is_within(id, waived))
-            && self.signature.as_deref().is_none_or(|waived| signature == Some(waived.trim()))
+            && (self.signature.is_none() || signature.is_some_and(|signature| self.names(signature)))
     }
 }
 

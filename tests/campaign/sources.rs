@@ -64,3 +64,17 @@ fn a_sanitizer_sees_what_no_caller_can() {
     assert_eq!(failed, [("detector/ubsan", "FAIL")]);
     Report::of(&lab, &format!("replay --run {} --case detector/ubsan", report.id())).expect(1, "FAIL");
 }
+
+#[test]
+fn a_waiver_for_the_first_failure_of_a_suite_does_not_excuse_the_second() {
+    let forgetful = "void *dut_realloc(void *old, size_t size) { return malloc(size); }";
+    let waiver = |key: &str| format!("[[waiver]]\n{key}\nreason = 'known'\nexpires = 2999-01-01\n");
+    let waivers = ["case = 'contract'", "signature = 'calloc_not_zero'"].map(waiver).concat();
+    let lab = lab_with_heap(
+        &(HEAP.replace("block, 0, size", "block, 1, size") + forgetful),
+        &format!("[coverage]\n{waivers}"),
+    );
+    let report = Report::of(&lab, QUICK).expect(1, "FAIL");
+    let coverage = report.case("coverage");
+    assert_eq!(json!([coverage["finding"]["kind"], coverage["waivers"]]), json!(["calloc_not_zero", []]));
+}

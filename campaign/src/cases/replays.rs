@@ -162,8 +162,9 @@ impl Bench<'_> {
                 findings.extend(result.findings);
                 failure.get_or_insert(result.verdict);
             }
-            // Each further hang would cost the whole timeout.
-            if status == Status::Timeout || signatures.len() >= MOST_FAILURES {
+            // A waived failure must not end the suite before a new one. Each further hang would cost the whole timeout.
+            let is_waived = |signature: &&String| self.run.plan.campaign.waivers.iter().any(|it| it.names(signature));
+            if status == Status::Timeout || signatures.iter().filter(|it| !is_waived(it)).count() >= MOST_FAILURES {
                 break;
             }
         }
@@ -175,6 +176,11 @@ impl Bench<'_> {
             None => Verdict::new(Status::Pass, None),
         };
         let detail = Some(format!("{judged} of {tried} traces ran to a verdict"));
-        Ok(CaseResult { findings, detail, ..Verdict { calls, ..verdict }.into() })
+        Ok(CaseResult {
+            findings,
+            detail,
+            met: signatures.into_iter().collect(),
+            ..Verdict { calls, ..verdict }.into()
+        })
     }
 }
