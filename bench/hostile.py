@@ -79,21 +79,21 @@ def objects() -> bytes:
     return trace(Chunk(CHUNK, codes, sizes, details=numbers([index * CHUNK])) for index in range(50))
 
 
-def forks(end: bytes) -> bytes:
-    """Ten to a chunk, each with 200,000 objects."""
-    codes, zeros = (SWITCH + INHERIT * (CHUNK // 10) + end) * 10, (bytes(CHUNK), b"")
-    switches = (numbers([20 * index, 0] + [2, 0] * 9) for index in range(10_000))
-    return trace(Chunk(CHUNK + 10 * len(end), codes, zeros, threads, zeros) for threads in switches)
+def forks(heap: int, end: bytes) -> bytes:
+    each = CHUNK // heap
+    codes, zeros = (SWITCH + INHERIT * heap + end) * each, (bytes(CHUNK), b"")
+    switches = (numbers([2 * first, 0] + [2, 0] * (each - 1)) for first in range(0, 10**5, each))
+    return trace(Chunk(CHUNK + each * len(end), codes, zeros, threads, zeros) for threads in switches)
 
 
-def clocks() -> bytes:
-    """Each of the last 200 threads waits for each of the first 100,000."""
-    everyone = numbers(number for thread in range(10**6) for number in (0, thread))
-    first, others = numbers(range(100_000))
-    waits = (numbers([0, 10**6 - 1 - index]) for index in range(200))
-    codes = SWITCH + (AFTER + FREE_NULL) * 100_000
-    edges = [Chunk(100_000, codes, threads=(a + first, b + others)) for a, b in waits]
-    return trace([Chunk(10**6, (SWITCH + ATTACH) * 10**6, threads=everyone), *edges])
+def clocks(threads: int) -> bytes:
+    """Each of the last 200 threads waits for each of the first 50,000."""
+    everyone = numbers(number for thread in range(threads) for number in (0, thread))
+    first, others = numbers(range(50_000))
+    waits = (numbers([0, threads - 1 - index]) for index in range(200))
+    codes = SWITCH + (AFTER + FREE_NULL) * 50_000
+    edges = [Chunk(50_000, codes, threads=(a + first, b + others)) for a, b in waits]
+    return trace([Chunk(threads, (SWITCH + ATTACH) * threads, threads=everyone), *edges])
 
 
 def zipped(text: bytes) -> bytes:
@@ -110,9 +110,10 @@ def log(pack: Callable[[bytes], bytes], start: bytes, part: bytes) -> bytes:
 def cases() -> Iterable[tuple[str, bytes, list[str]]]:
     yield "10^8 live objects", objects(), READERS
     yield "just over 10^10 events", trace([Chunk(CHUNK, FREE_NULL * CHUNK)] * 5001), READERS
-    yield "10^6 threads that wait for each other", clocks(), READERS
-    yield "10^5 forks with large heaps, at once", forks(b""), READERS
-    yield "the same, one after another", forks(END), READERS
+    yield "10^6 threads that wait for each other", clocks(10**6), READERS
+    yield "60,000 of them", clocks(60_000), READERS
+    yield "10^5 forks at once that inherit 10^4 objects each", forks(10_000, b""), READERS
+    yield "10^5 forks in turn that inherit 2·10^5 objects each", forks(200_000, END), READERS
     processes = Chunk(10**6, (SWITCH + ATTACH) * 10**6, threads=(b"\2\0" * 10**6, b""))
     yield "10^6 processes at once", trace([processes]), READERS
     yield "prefixes and no event", trace([Chunk(0, SWITCH * 10**6, threads=(bytes(CHUNK), b""))] * 100), READERS

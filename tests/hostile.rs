@@ -102,6 +102,7 @@ fn crowds_of_threads_and_processes_are_refused() {
     let wait = |to| (0..to).map(move |from| Event { after: Some(from), ..Event::new(to, Op::Maintain) });
     write_events(&lab, attach(2000).chain((0..2000).flat_map(wait)));
     assert_refused(&lab, "info it", "pairs of threads");
+    assert_eq!(run_capped(&lab, "dump it").stdout, "");
 
     write_events(&lab, (0..100_000).map(|process| Event { process, ..Event::new(0, Op::Attach) }));
     assert_refused(&lab, "info it", "processes at once");

@@ -40,8 +40,9 @@ impl Held {
             Held::Objects => 64,
             Held::Events => 192,
             Held::Pairs => 256,
-            Held::Threads => 512,
-            Held::Processes => 4096,
+            // Far more than they take, which refuses a crowd sooner. 1 GiB still holds several times a recording's most.
+            Held::Threads => 8192,
+            Held::Processes => 16_384,
         }
     }
 
