@@ -1,7 +1,7 @@
 use std::ffi::OsString;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -18,15 +18,19 @@ const SMALLEST_TRACE: ByteSize = ByteSize::kb(1);
 ///
 /// Example: lma-lab record -o app.lmat -- python3 script.py
 ///
+/// Example: lma-lab record -o service.lmat --pid 1234 --time 30s
+///
 /// It follows threads, children and daemons until they have all ended, and exits as the program did. It exits with 125
 /// if it fails or refuses, 126 if the program cannot be run and 127 if it is not found.
+///
+/// With --pid it records a running process until Ctrl-C, a limit or the process's end, and exits with 0 or 125.
 #[derive(clap::Args)]
 pub struct Args {
     /// The trace to write
     #[arg(short, long, value_name = "TRACE")]
     output: PathBuf,
     /// End the recording after this long (20s, 5m, 4h); the program runs on
-    #[arg(long, value_parser = humantime::parse_duration)]
+    #[arg(long, visible_alias = "time", value_parser = humantime::parse_duration)]
     duration: Option<Duration>,
     /// End the recording before the trace outgrows this size (500k, 100MB, 2GiB); the program runs on
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
@@ -34,13 +38,26 @@ pub struct Args {
     /// Order threads by a shared counter instead of the processor's clock: slower, for machines whose cores disagree
     #[arg(long)]
     shared_counter: bool,
+    /// Attach to this running process instead of starting a program; it runs on afterwards
+    #[arg(short, long, conflicts_with = "command")]
+    pid: Option<u32>,
+    /// Attach even if the process has a seccomp filter, which kills it if it forbids a call of the recorder's
+    #[arg(long, conflicts_with = "command")]
+    despite_seccomp: bool,
     /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    #[arg(required_unless_present = "pid", trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let options = Options { duration: args.duration, max_size: args.max_size, shared_counter: args.shared_counter };
+    let Args { duration, max_size, shared_counter, despite_seccomp, .. } = args;
+    let options = Options { duration, max_size, shared_counter, despite_seccomp };
+    if let Some(pid) = args.pid {
+        let ending = lma_recorder::record_running(pid, &args.output, &options, |note| tell(note))?;
+        anyhow::ensure!(ending != Ending::CutShort, "the trace is incomplete");
+        tell_size(&args.output);
+        return Ok(ExitCode::SUCCESS);
+    }
     let recording = match lma_recorder::record(&args.command, &args.output, &options, |note| tell(note)) {
         Err(Error::Start { program, source }) => {
             tell(format_args!("cannot run {}: {source}", program.display()));
@@ -50,12 +67,16 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let status = recording.status;
     anyhow::ensure!(recording.ending != Ending::CutShort, "the trace is incomplete; the program ended with {status}");
-    if io::stderr().is_terminal()
-        && let Ok(file) = args.output.metadata()
-    {
-        tell(format_args!("wrote {} ({})", args.output.display(), ByteSize(file.len())));
-    }
+    tell_size(&args.output);
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or_default() as u8))
+}
+
+fn tell_size(trace: &Path) {
+    if io::stderr().is_terminal()
+        && let Ok(file) = trace.metadata()
+    {
+        tell(format_args!("wrote {} ({})", trace.display(), ByteSize(file.len())));
+    }
 }
 
 /// Unlike `eprintln!` it survives a full disk, which must not end the recorder while the program runs.

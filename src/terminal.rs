@@ -77,14 +77,23 @@ pub fn refuse_overwriting(input: &Path, output: &Path) -> anyhow::Result<()> {
 pub fn caveats(summary: &Summary) -> Vec<String> {
     let ending = match summary.ending {
         Ending::Complete => None,
-        Ending::TimeLimit => Some("the recording stopped at its time limit, while the program ran on".into()),
+        Ending::TimeLimit => {
+            Some("the recording stopped at its time limit or on request, while the program ran on".into())
+        }
         Ending::SizeLimit => Some("the recording stopped at its size limit, while the program ran on".into()),
         Ending::CutShort => Some(format!(
             "incomplete: the trace is cut short after event {} (a text trace ends with a line `finish`)",
             summary.events
         )),
     };
-    let gaps = summary.gaps.iter().map(|gap| format!("incomplete: calls of {} are missing ({})", gap.name, gap.cause));
+    let gaps = summary.gaps.iter().map(|gap| match gap.cause {
+        lmatrace::GapCause::Attached => format!(
+            "incomplete: {} was attached to while it ran. Its earlier blocks are unknown and add nothing to live bytes; \
+             one that it freed or resized appears with size 0",
+            gap.name
+        ),
+        cause => format!("incomplete: calls of {} are missing ({cause})", gap.name),
+    });
     let misuses = summary.processes.iter().filter_map(|process| {
         let (kind, event) = process.first_misuse.zip(process.first_misuse_event)?;
         Some(format!(

@@ -97,4 +97,6 @@ pub enum GapCause {
     Unreached,
     /// Calls were made and could not be kept.
     Lost,
+    /// The recording began while the program ran. A block from before is inherited at its first use, with size 0.
+    Attached,
 }

@@ -5,7 +5,6 @@
 //! thrown in the middle of a record. An operator that the program has replaced is only forwarded,
 //! and what it asks of `malloc` is recorded.
 
-use core::ffi::CStr;
 use core::mem::transmute;
 use core::ptr;
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -32,7 +31,7 @@ macro_rules! operators {
                 if is_forwarded(&$new::ENTRY) {
                     return real($($new_argument),*);
                 }
-                new($new::ENTRY.name, $size, $align, OnFailure::$failure)
+                new(&$new::ENTRY, $size, $align, OnFailure::$failure)
             })*
             $(fn $delete(real, $block: Block $(, $delete_argument: $delete_type)*) {
                 if is_forwarded(&$delete::ENTRY) {
@@ -104,14 +103,16 @@ fn is_forwarded(operator: &Entry) -> bool {
 }
 
 /// The standard's loop around the new-handler. Exceptions unwind through here, which holds nothing to drop.
-fn new(operator: &CStr, size: usize, align: Option<usize>, on_failure: OnFailure) -> Block {
+fn new(operator: &Entry, size: usize, align: Option<usize>, on_failure: OnFailure) -> Block {
     loop {
         let block = calls::enter(|| allocate(size, align));
         let handler = if block.is_null() { new_handler() } else { None };
         if handler.is_some()
             && on_failure == OnFailure::ReturnNull
-            && let Some(catching) = modules::find(operator, Module::is_cxx_runtime)
+            && let Some(catching) = modules::find(operator.name, Module::is_cxx_runtime)
         {
+            // After an attachment, the runtime's symbol leads back here.
+            let catching = if catching == operator.wrapper as usize { operator.real() } else { catching };
             // Only C++ can catch what the handler throws. The runtime's operator does, around the throwing one.
             // SAFETY: it takes a size, perhaps an alignment, and a tag that it never reads.
             let catching = unsafe { transmute::<usize, extern "C" fn(usize, usize) -> Block>(catching) };

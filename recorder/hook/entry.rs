@@ -4,7 +4,18 @@ use core::ffi::CStr;
 use core::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use crate::modules::{self, Module};
-use crate::{cxx, exec, fork, malloc, redirect};
+use crate::{cxx, exec, fork, link, malloc, redirect};
+
+/// The first list is for glibc alone. Where that is the allocator, either wrapper of a function will do.
+pub static ALL: &[&[&Entry]] = &[
+    malloc::glibc::STANDARD,
+    malloc::STANDARD,
+    malloc::ALIASES,
+    malloc::EXTENSIONS,
+    cxx::OPERATORS,
+    fork::FORKS,
+    exec::EXECS,
+];
 
 pub struct Entry {
     pub name: &'static CStr,
@@ -19,6 +30,11 @@ unsafe impl Sync for Entry {}
 impl Entry {
     pub const fn new(name: &'static CStr, wrapper: *const ()) -> Self {
         Self { name, wrapper, real: AtomicUsize::new(0) }
+    }
+
+    /// `real`, once the functions have been looked for.
+    pub fn found(&self) -> usize {
+        self.real.load(Relaxed)
     }
 
     /// The address of the function that the program would call without the hook, or 0.
@@ -67,6 +83,7 @@ macro_rules! entry_points {
 }
 
 static ALLOCATOR_IS_GLIBC: AtomicBool = AtomicBool::new(false);
+static PROGRAM_HAS_MALLOC: AtomicBool = AtomicBool::new(false);
 static SEES_EVERY_CALL: AtomicBool = AtomicBool::new(false);
 
 /// glibc's allocator never calls an entry point from inside another.
@@ -75,12 +92,17 @@ pub fn allocator_is_glibc() -> bool {
     ALLOCATOR_IS_GLIBC.load(Relaxed)
 }
 
+/// Whether the program's own `malloc` comes before the hook's, so that no block is the real allocator's.
+pub fn program_has_malloc() -> bool {
+    PROGRAM_HAS_MALLOC.load(Relaxed)
+}
+
 /// Whether every way to get a block from the program's allocator passes through the hook.
 pub fn sees_every_call() -> bool {
     SEES_EVERY_CALL.load(Relaxed)
 }
 
-/// Finds the real functions, once. The first call comes before the program can have a second thread.
+/// Finds the real functions, once. That is before the program can have a second thread, or can reach a wrapper.
 #[cold]
 #[inline(never)]
 pub fn bind() {
@@ -90,6 +112,7 @@ pub fn bind() {
     }
 
     let (mut past_hook, mut program_has_malloc, mut program_has_new) = (false, false, false);
+    let is_preloaded = link::is_preloaded();
     let mut allocator: Option<Module> = None;
     modules::for_each(|module| {
         let Some(symbols) = module.symbols() else { return };
@@ -99,11 +122,11 @@ pub fn bind() {
         } else if !past_hook {
             program_has_malloc |= defines_any(malloc::STANDARD);
             program_has_new |= defines_any(cxx::OPERATORS);
+            // Loaded late, it takes the place that it would have had: just after the program.
+            past_hook = !is_preloaded;
         } else {
-            let lists =
-                [malloc::STANDARD, malloc::ALIASES, malloc::EXTENSIONS, cxx::OPERATORS, fork::FORKS, exec::EXECS];
-            let glibc_only = if module.is_glibc() { malloc::glibc::STANDARD } else { &[] };
-            for entry in lists.into_iter().flatten().chain(glibc_only).filter(|entry| entry.real() == 0) {
+            let lists = ALL.iter().skip(usize::from(!module.is_glibc()));
+            for entry in lists.copied().flatten().filter(|entry| entry.real() == 0) {
                 entry.real.store(symbols.address_of(entry.name).unwrap_or(0), Relaxed);
             }
             if allocator.is_none() && symbols.definition(c"malloc").is_some() {
@@ -114,10 +137,13 @@ pub fn bind() {
     let Some(allocator) = allocator else { return };
 
     cxx::choose_modes(&allocator, program_has_malloc || program_has_new);
-    let redirected = redirect::definitions(&[malloc::glibc::STANDARD, malloc::EXTENSIONS, exec::EXECS]);
-    let rebound = redirect::references(malloc::EXTENSIONS);
-    // mimalloc, tcmalloc and others have many more entry points than the hook wraps.
-    let known = allocator.is_glibc() || allocator.contains(malloc::mallocx::ENTRY.real());
     ALLOCATOR_IS_GLIBC.store(allocator.is_glibc(), Relaxed);
-    SEES_EVERY_CALL.store(known && redirected && rebound && !program_has_malloc, Relaxed);
+    PROGRAM_HAS_MALLOC.store(program_has_malloc, Relaxed);
+    if is_preloaded {
+        let redirected = redirect::definitions(&[malloc::glibc::STANDARD, malloc::EXTENSIONS, exec::EXECS]);
+        let rebound = redirect::references(&[malloc::EXTENSIONS]);
+        // mimalloc, tcmalloc and others have many more entry points than the hook wraps.
+        let known = allocator.is_glibc() || allocator.contains(malloc::mallocx::ENTRY.real());
+        SEES_EVERY_CALL.store(known && redirected && rebound && !program_has_malloc, Relaxed);
+    }
 }

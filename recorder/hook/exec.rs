@@ -128,7 +128,7 @@ unsafe fn launch_shell<R: Default>(
 /// The program's path must be null or a C string.
 unsafe fn announced<R>(program: Program, failed: fn(&R) -> bool, start: impl FnOnce(Option<u64>) -> R) -> R {
     let thread = thread::current();
-    let is_recorded = thread.attach();
+    let is_recorded = thread.join();
     let Some(ticket) = Link::get().filter(|_| is_recorded).map(Link::next_serial) else { return start(None) };
     // SAFETY: the caller vouches for it.
     let may_preload = thread.ask_to_preload(ticket, |path| unsafe { program.locate(path) });

@@ -44,7 +44,7 @@ extern "C" fn in_parent() {
 
 extern "C" fn in_child() {
     let thread = thread::current();
-    thread.attach();
+    thread.join();
     thread.fork.set(0);
 }
 

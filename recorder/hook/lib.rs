@@ -1,11 +1,11 @@
-//! The library that is preloaded into a recorded program.
+//! The library that is preloaded into a recorded program, or loaded into one that is running.
 //!
 //! It is a quiet guest: it never allocates, keeps no descriptor, starts no thread, handles no
 //! signal and leaves errno alone. It forwards each call and writes a few words to shared memory.
 //!
 //! - `malloc`, `cxx`, `fork` and `exec` are the entry points, declared with `entry`.
 //! - `calls` says what each shape of call records, and `thread` writes it.
-//! - `process` joins the recording, and `link` talks to the launcher.
+//! - `process` joins the recording, `attach` does so late, and `link` talks to the launcher.
 //! - `modules` and `redirect` read and patch the dynamic linker's tables.
 //! - `environment` passes the hook on to other programs, and `text` builds the strings for that.
 //! - `sys` and `arch` are the kernel and the processor.
@@ -18,6 +18,7 @@
 mod entry;
 
 mod arch;
+mod attach;
 mod calls;
 mod cxx;
 #[path = "../src/cycles.rs"]
@@ -39,9 +40,13 @@ mod thread;
 
 /// Runs after the constructors of the program's libraries, which may have made calls already.
 extern "C" fn on_load() {
-    thread::current().attach();
-    fork::watch();
-    environment::hide_additions();
+    if link::is_preloaded() {
+        thread::current().join();
+        fork::watch();
+        environment::hide_additions();
+    } else {
+        attach::install();
+    }
 }
 
 #[used]

@@ -7,7 +7,7 @@ use core::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 use crate::protocol::{Clock, Control, Geometry, MAX_SEATS, PAGE, RawName, RingHeader, Seat, Settings};
 use crate::{arch, cycles, sys, text};
 
-/// The launcher finds this by its section, and fills it in.
+/// The launcher finds this by its section, and fills it in if it preloads the hook.
 #[unsafe(link_section = ".lma_settings")]
 #[used]
 static mut SETTINGS: Settings = Settings {
@@ -17,24 +17,33 @@ static mut SETTINGS: Settings = Settings {
     clock: Clock::Counter,
 };
 
-static CONTROL: AtomicPtr<Control> = AtomicPtr::new(core::ptr::null_mut());
+static CURRENT: AtomicPtr<Recording> = AtomicPtr::new(core::ptr::null_mut());
 
-/// Where this process has mapped each seat's ring. A thread cannot unmap its own, since it never
-/// knows that a call is its last, so the next thread in that seat uses it again.
-static RINGS: [AtomicUsize; MAX_SEATS] = [const { AtomicUsize::new(0) }; _];
+/// What a process has of one recording. It is never unmapped, since threads notice its end only with their next call.
+struct Recording {
+    control: &'static Control,
+    settings: Settings,
+    previous: Option<Link>,
+    /// Where this process has mapped each seat's ring. A thread cannot unmap its own, since it never
+    /// knows that a call is its last, so the next thread in that seat uses it again.
+    rings: [AtomicUsize; MAX_SEATS],
+}
 
 const POLL_MILLISECONDS: u64 = 100;
 /// The program stops waiting for a launcher that has done nothing for this many polls.
 const PATIENCE: u32 = 50;
 
-#[inline(always)]
-fn settings() -> &'static Settings {
+fn preload_settings() -> &'static Settings {
     // SAFETY: nothing writes to it once the hook is loaded. `black_box` hides its initial value.
     unsafe { &*core::hint::black_box(&raw const SETTINGS) }
 }
 
+pub fn is_preloaded() -> bool {
+    preload_settings().hook_path[0] != 0
+}
+
 pub fn hook_path() -> &'static CStr {
-    text::until_zero(&settings().hook_path)
+    text::until_zero(&Link::get().map_or(preload_settings(), |link| &link.0.settings).hook_path)
 }
 
 /// A seat's ring, as this process maps it.
@@ -43,9 +52,22 @@ pub struct Ring {
     pub header: &'static RingHeader,
     /// One less than the number of words.
     pub mask: u64,
+    pub seat: &'static Seat,
+    link: Link,
 }
 
 impl Ring {
+    /// Gives back the seat and the memory, if they are this thread's and their recording is over.
+    pub fn leave(self) {
+        if self.link.is_over() && self.seat.thread.holder() == sys::thread_id() {
+            // SAFETY: this thread holds the lifeline, so the ring is mapped, and nobody will read it.
+            unsafe {
+                sys::discard(&raw const *self.header as usize, PAGE + (self.mask as usize + 1) * size_of::<u64>());
+                self.seat.thread.release();
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn write(self, position: u64, word: u64) {
         self.word(position).store(word, Relaxed);
@@ -67,49 +89,77 @@ impl Ring {
 }
 
 #[derive(Clone, Copy)]
-pub struct Link(&'static Control);
+pub struct Link(&'static Recording);
 
 impl Link {
-    /// Maps the control block, unless it came along through a fork.
+    /// Opens the recording that the hook was preloaded for, unless one came along through a fork.
     pub fn connect() -> Option<Link> {
         if Link::get().is_none() {
-            let path = text::until_zero(&settings().memory_path);
-            CONTROL.store(sys::map_file(path, settings().geometry.control_bytes())? as *mut Control, Release);
+            let settings = preload_settings();
+            sys::with_file(text::until_zero(&settings.memory_path), |file| Link::open(settings, file))?.make_current();
         }
         Link::get()
+    }
+
+    pub fn open(settings: &Settings, file: usize) -> Option<Link> {
+        let control = sys::map_file(file, settings.geometry.control_bytes())? as *const Control;
+        let (recording, previous) = (sys::map_zeros(size_of::<Recording>())? as *mut Recording, Link::get());
+        // SAFETY: both mappings are new and stay for good. Any bytes are valid for the first, and zeros for the rings.
+        let link = unsafe {
+            (&raw mut (*recording).control).write(&*control);
+            (&raw mut (*recording).settings).write(*settings);
+            (&raw mut (*recording).previous).write(previous);
+            Link(&*recording)
+        };
+        if let Some(previous) = previous {
+            // Threads tell recordings apart by their images' numbers.
+            link.0.control.serial.store(previous.next_serial(), Relaxed);
+            // A thread may still be on its way out of the last one.
+            core::iter::successors(previous.0.previous, |older| older.0.previous).for_each(Link::unmap_idle_rings);
+        }
+        Some(link)
+    }
+
+    pub fn make_current(self) {
+        CURRENT.store((&raw const *self.0).cast_mut(), Release);
     }
 
     #[inline(always)]
     pub fn get() -> Option<Link> {
         // SAFETY: it is null or a mapping that is never removed.
-        unsafe { CONTROL.load(Acquire).as_ref().map(Link) }
+        unsafe { CURRENT.load(Acquire).as_ref().map(Link) }
+    }
+
+    /// The launcher has read all that it ever will.
+    fn is_over(self) -> bool {
+        self.0.control.state.load(Acquire) == Control::STOPPED || !self.0.control.launcher.is_held()
     }
 
     pub fn is_recording(self) -> bool {
-        self.0.state.load(Acquire) == Control::RECORDING && self.0.launcher.is_held()
+        self.0.control.state.load(Acquire) == Control::RECORDING && self.0.control.launcher.is_held()
     }
 
     pub fn next_serial(self) -> u64 {
-        self.0.serial.fetch_add(1, Relaxed) + 1
+        self.0.control.serial.fetch_add(1, Relaxed) + 1
     }
 
     #[inline(always)]
     pub fn now(self) -> u64 {
-        match settings().clock {
+        match self.0.settings.clock {
             Clock::Cycles => cycles::now(),
-            Clock::Counter => self.0.counter.0.fetch_add(1, SeqCst),
+            Clock::Counter => self.0.control.counter.0.fetch_add(1, SeqCst),
         }
     }
 
     pub fn wake_launcher(self) {
-        if self.0.doorbell.swap(0, SeqCst) == 1 {
-            sys::wake(&self.0.doorbell);
+        if self.0.control.doorbell.swap(0, SeqCst) == 1 {
+            sys::wake(&self.0.control.doorbell);
         }
     }
 
     /// Waits until the launcher has read up to `position`. Returns false if it never will.
     pub fn wait_until_read(self, ring: Ring, position: u64) -> bool {
-        let (mut heartbeat, mut idle_polls) = (self.0.heartbeat.load(Relaxed), 0);
+        let (mut heartbeat, mut idle_polls) = (self.0.control.heartbeat.load(Relaxed), 0);
         loop {
             ring.header.waiting.store(1, SeqCst);
             if !self.is_recording() {
@@ -122,46 +172,70 @@ impl Link {
             self.wake_launcher();
             // Polls are counted, not time: after Ctrl-Z both sides have slept for long.
             idle_polls += u32::from(sys::wait(&ring.header.waiting, 1, POLL_MILLISECONDS));
-            if core::mem::replace(&mut heartbeat, self.0.heartbeat.load(Relaxed)) != heartbeat {
+            if core::mem::replace(&mut heartbeat, self.0.control.heartbeat.load(Relaxed)) != heartbeat {
                 idle_polls = 0;
             }
             if idle_polls >= PATIENCE {
-                let _ = self.0.state.compare_exchange(Control::RECORDING, Control::ABANDONED, SeqCst, SeqCst);
+                let _ = self.0.control.state.compare_exchange(Control::RECORDING, Control::ABANDONED, SeqCst, SeqCst);
             }
         }
     }
 
     /// Claims the lowest free seat, and maps its ring.
-    pub fn claim_seat(self) -> Option<(&'static Seat, Ring)> {
-        let geometry = &settings().geometry;
-        // SAFETY: `connect` mapped that much, for good.
-        let seats = unsafe { Control::seats(self.0, geometry) };
+    pub fn claim_seat(self) -> Option<Ring> {
+        let geometry = &self.0.settings.geometry;
         // A large ring would take address space that the program may need.
         let first = if sys::is_address_space_limited() { geometry.large_seats } else { 0 };
-        let (index, seat) = seats.iter().enumerate().skip(first).find(|(_, seat)| {
+        let (index, seat) = self.seats().iter().enumerate().skip(first).find(|(_, seat)| {
             seat.state.load(Relaxed) == Seat::FREE
                 && seat.state.compare_exchange(Seat::FREE, Seat::CLAIMED, Acquire, Relaxed).is_ok()
         })?;
-        let Some(ring) = self.map_ring(index) else {
+        let Some(ring) = self.map_ring(index, seat) else {
             seat.state.store(Seat::FREE, Release);
             return None;
         };
-        self.0.seats_used.fetch_max(index as u32 + 1, SeqCst);
-        Some((seat, ring))
+        self.0.control.seats_used.fetch_max(index as u32 + 1, SeqCst);
+        Some(ring)
     }
 
-    fn map_ring(self, seat: usize) -> Option<Ring> {
-        let (geometry, mapping) = (&settings().geometry, RINGS.get(seat)?);
+    fn seats(self) -> &'static [Seat] {
+        // SAFETY: `open` mapped that much, for good.
+        unsafe { Control::seats(self.0.control, &self.0.settings.geometry) }
+    }
+
+    fn map_ring(self, index: usize, seat: &'static Seat) -> Option<Ring> {
+        let (geometry, mapping) = (&self.0.settings.geometry, self.0.rings.get(index)?);
         // SAFETY: the geometry keeps every ring within the file, and zeros are a valid header.
         unsafe {
             if mapping.load(Relaxed) == 0 {
-                let start = &raw const *self.0 as usize;
-                mapping.store(sys::map_further(start, geometry.ring_offset(seat), geometry.ring_span(seat))?, Relaxed);
+                let start = &raw const *self.0.control as usize;
+                mapping
+                    .store(sys::map_further(start, geometry.ring_offset(index), geometry.ring_span(index))?, Relaxed);
                 // Seats of threads that have ended may be waiting to be freed.
                 self.wake_launcher();
             }
-            Some(Ring { header: &*(mapping.load(Relaxed) as *const RingHeader), mask: geometry.ring_words(seat) - 1 })
+            let header = &*(mapping.load(Relaxed) as *const RingHeader);
+            Some(Ring { header, mask: geometry.ring_words(index) - 1, seat, link: self })
         }
+    }
+
+    /// For a recording that is long over: unmaps the rings whose threads have left them or have ended.
+    fn unmap_idle_rings(self) {
+        for (index, mapping) in self.used_rings() {
+            let is_idle = self.seats().get(index).is_some_and(|seat| !seat.thread.is_held());
+            if is_idle && let start @ 1.. = mapping.swap(0, Relaxed) {
+                let bytes = self.0.settings.geometry.ring_span(index);
+                // SAFETY: no thread has it, and none can claim it.
+                unsafe {
+                    sys::discard(start, bytes);
+                    sys::unmap(start, bytes);
+                }
+            }
+        }
+    }
+
+    fn used_rings(self) -> impl Iterator<Item = (usize, &'static AtomicUsize)> {
+        self.0.rings.iter().enumerate().take(self.0.control.seats_used.load(Relaxed) as usize)
     }
 
     /// Gives back the address space of a parent's rings.
@@ -169,16 +243,16 @@ impl Link {
     /// # Safety
     /// No thread of this process may use one.
     pub unsafe fn unmap_rings(self) {
-        for (seat, mapping) in RINGS.iter().enumerate().take(self.0.seats_used.load(Relaxed) as usize) {
+        for (seat, mapping) in self.used_rings() {
             if mapping.load(Relaxed) != 0 {
                 // SAFETY: the caller vouches for it.
-                unsafe { sys::unmap(mapping.swap(0, Relaxed), settings().geometry.ring_span(seat)) };
+                unsafe { sys::unmap(mapping.swap(0, Relaxed), self.0.settings.geometry.ring_span(seat)) };
             }
         }
     }
 
     pub fn report_loss(self, image: u64, name: RawName) {
-        if let Some(loss) = self.0.losses.get(self.0.loss_count.fetch_add(1, SeqCst) as usize) {
+        if let Some(loss) = self.0.control.losses.get(self.0.control.loss_count.fetch_add(1, SeqCst) as usize) {
             let name = u128::from_le_bytes(name);
             loss.name[0].store(name as u64, Relaxed);
             loss.name[1].store((name >> 64) as u64, Relaxed);

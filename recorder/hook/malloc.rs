@@ -4,6 +4,7 @@ use core::ffi::c_int;
 use core::ptr;
 
 use crate::calls::{Block, acquire, release, resize};
+use crate::entry;
 use crate::protocol::{Kind, PAGE};
 
 macro_rules! standard_entry_points {
@@ -46,7 +47,10 @@ pub mod glibc {
 }
 
 entry_points! { ALIASES, #[unsafe(no_mangle)]
-    fn reallocarray(_, block: Block, count: usize, size: usize) -> Block {
+    fn reallocarray(real, block: Block, count: usize, size: usize) -> Block {
+        if entry::program_has_malloc() {
+            return real(block, count, size);
+        }
         // glibc's calls realloc, and would count twice. A product that overflows fails here too.
         // SAFETY: the caller vouches for the block.
         unsafe { realloc(block, count.saturating_mul(size)) }
@@ -118,7 +122,9 @@ entry_points! { EXTENSIONS, #[inline(never)]
 
 /// Where glibc has the C23 functions they call `free`, which must not count again.
 fn release_sized(block: Block, real: impl FnOnce()) {
-    if crate::entry::allocator_is_glibc() {
+    if entry::program_has_malloc() {
+        real();
+    } else if entry::allocator_is_glibc() {
         // SAFETY: the caller vouches for the block.
         unsafe { free(block) }
     } else {

@@ -4,7 +4,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use core::sync::atomic::{AtomicBool, AtomicU64};
 
 use crate::link::Link;
-use crate::protocol::{ImageInfo, PAGE};
+use crate::protocol::{FIRST_TICKET, ImageInfo, PAGE, Request};
 use crate::{entry, environment, modules, sys};
 
 /// How calls are recorded. A thread keeps a copy, so one comparison notices every change.
@@ -16,7 +16,7 @@ pub struct Mode(u64);
 impl Mode {
     const NEW: Mode = Mode(0);
     const STARTING: Mode = Mode(2);
-    const OFF: Mode = Mode(3);
+    pub const OFF: Mode = Mode(3);
     const TIMED: u64 = 1;
     const SERIAL_SHIFT: u32 = 2;
 
@@ -47,7 +47,7 @@ static STATE: ClearedByFork = ClearedByFork {
     has_lost_calls: AtomicBool::new(false),
 };
 
-/// Only written in `Mode::STARTING`. A forked child finds its parent's here.
+/// Only written while the mode has no image. A forked child finds its parent's here.
 static mut INFO: ImageInfo = ImageInfo {
     serial: 0,
     forked_from: 0,
@@ -56,6 +56,7 @@ static mut INFO: ImageInfo = ImageInfo {
     pid: 0,
     sees_every_call: 0,
     launches_unseen: 0,
+    threads_at_attachment: 0,
     name: [0; _],
 };
 
@@ -65,12 +66,14 @@ pub fn mode() -> Mode {
 }
 
 pub fn info() -> ImageInfo {
-    // SAFETY: it does not change once the image has started.
-    unsafe { INFO }
+    // SAFETY: any bytes are valid for it. It changes only under a thread that is late for a recording that has ended.
+    unsafe { (&raw const INFO).read_volatile() }
 }
 
 /// Joins the recording if this image is new. `fork` is the fork that the calling thread was making.
-pub fn join(fork: u64) -> Option<Link> {
+///
+/// Returns the link and the mode of one and the same recording.
+pub fn join(fork: u64) -> Option<(Link, Mode)> {
     loop {
         match mode() {
             Mode::OFF => return None,
@@ -80,9 +83,11 @@ pub fn join(fork: u64) -> Option<Link> {
                     STATE.mode.store(start(fork).unwrap_or(Mode::OFF).0, Release);
                 }
             }
-            _ => match Link::get().filter(|link| link.is_recording()) {
-                Some(link) => return Some(link),
-                None => leave(),
+            seen => match Link::get().filter(|link| link.is_recording()) {
+                Some(link) if mode().image() == seen.image() => return Some((link, seen)),
+                Some(_) => {}
+                // Calls are only forwarded from now on, unless the next recording has begun already.
+                None => _ = STATE.mode.compare_exchange(seen.0, Mode::OFF.0, Release, Relaxed),
             },
         }
     }
@@ -90,11 +95,7 @@ pub fn join(fork: u64) -> Option<Link> {
 
 fn start(fork: u64) -> Option<Mode> {
     entry::bind();
-    // SAFETY: the page holds nothing else, and zeros are its initial state.
-    if !unsafe { sys::wipe_on_fork(&raw const STATE as usize) } {
-        return None;
-    }
-    let link = Link::connect()?;
+    let link = Link::connect().filter(|_| notice_forks())?;
     let parent = info();
     let is_forked = parent.serial != 0;
     let info = ImageInfo {
@@ -104,7 +105,8 @@ fn start(fork: u64) -> Option<Mode> {
         ticket: if is_forked { 0 } else { environment::ticket() },
         pid: sys::process_id(),
         sees_every_call: entry::sees_every_call().into(),
-        launches_unseen: (!is_forked && modules::find(c"_cgo_topofstack", |_| true).is_some()).into(),
+        launches_unseen: (!is_forked && is_go()).into(),
+        threads_at_attachment: parent.threads_at_attachment,
         name: if is_forked { parent.name } else { sys::thread_name() },
     };
     // SAFETY: other threads wait while the mode is `STARTING`, and each takes a new ring after it.
@@ -113,6 +115,40 @@ fn start(fork: u64) -> Option<Mode> {
         link.unmap_rings();
     }
     Some(Mode(info.serial << Mode::SERIAL_SHIFT))
+}
+
+/// Makes the process a new image of the recording behind `link`. The mode must be `OFF`.
+pub fn start_late(link: Link, request: &Request) -> bool {
+    if !notice_forks() {
+        return false;
+    }
+    let info = ImageInfo {
+        serial: link.next_serial(),
+        forked_from: 0,
+        fork: 0,
+        ticket: FIRST_TICKET,
+        pid: sys::process_id(),
+        sees_every_call: 0,
+        launches_unseen: is_go().into(),
+        threads_at_attachment: request.threads.clamp(1, u16::MAX.into()) as u16,
+        name: request.name,
+    };
+    // SAFETY: no thread starts a record in this mode.
+    unsafe { INFO = info };
+    link.make_current();
+    STATE.has_thread.store(false, SeqCst);
+    STATE.has_lost_calls.store(false, SeqCst);
+    STATE.mode.store(info.serial << Mode::SERIAL_SHIFT, SeqCst);
+    true
+}
+
+fn notice_forks() -> bool {
+    // SAFETY: the page holds nothing else, and zeros are its initial state.
+    unsafe { sys::wipe_on_fork(&raw const STATE as usize) }
+}
+
+fn is_go() -> bool {
+    modules::find(c"_cgo_topofstack", |_| true).is_some()
 }
 
 /// Notes that a thread is about to make its first record. Returns whether it is the image's first.
@@ -124,8 +160,8 @@ pub fn add_thread() -> bool {
     is_first
 }
 
-/// Stops recording in this image. Calls are only forwarded from now on.
-pub fn leave() {
+/// Calls are only forwarded until `start_late`.
+pub fn stay_out() {
     STATE.mode.store(Mode::OFF.0, Release);
 }
 

@@ -3,7 +3,11 @@
 //! A plugin opened with `RTLD_DEEPBIND` finds glibc's `malloc` before the hook's. And the hook must
 //! not export `mallocx` and its like, because programs test for them to tell which allocator they have.
 //!
-//! Both functions return whether every patch took.
+//! In a process that was running before the hook came, no call finds it in any other way.
+//!
+//! Each function returns whether every patch took.
+
+use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use crate::entry::Entry;
 use crate::modules::{self, Module, Region};
@@ -19,7 +23,7 @@ pub fn definitions(lists: &[&[&Entry]]) -> bool {
         {
             complete &= symbols.definition(entry.name).is_some_and(|symbol| {
                 let value = (entry.wrapper as usize).wrapping_sub(module.base);
-                !symbol.is_indirect() && patcher.write(&raw const symbol.value as usize, value)
+                !symbol.is_indirect() && patcher.replace(&raw const symbol.value as usize, symbol.value, value)
             });
         }
     });
@@ -27,13 +31,14 @@ pub fn definitions(lists: &[&[&Entry]]) -> bool {
 }
 
 /// Points the references that are already bound to the real functions at the wrappers.
-pub fn references(entries: &[&Entry]) -> bool {
-    if entries.iter().all(|entry| entry.real() == 0) {
+pub fn references(lists: &[&[&Entry]]) -> bool {
+    let entries = || lists.iter().copied().flatten();
+    if entries().all(|entry| entry.real() == 0) {
         return true;
     }
     let mut complete = true;
     modules::for_each(|module| {
-        let Some(symbols) = module.symbols() else { return };
+        let Some(symbols) = module.symbols().filter(|_| !module.is_hook()) else { return };
         let mut patcher = Patcher::new(module);
         for relocation in module.relocations().filter(|it| arch::ADDRESS_RELOCATIONS.contains(&it.kind)) {
             let slot = module.base.wrapping_add(relocation.offset);
@@ -41,10 +46,26 @@ pub fn references(entries: &[&Entry]) -> bool {
             let entry = unsafe {
                 let bound = (slot as *const usize).read_unaligned();
                 let is_named = |entry: &Entry| symbols.name(relocation.symbol as usize) == entry.name;
-                entries.iter().find(|entry| bound != 0 && entry.real() == bound && is_named(entry))
+                entries().find(|entry| bound != 0 && entry.found() == bound && is_named(entry))
             };
             if let Some(entry) = entry {
-                complete &= patcher.write(slot, entry.wrapper as usize);
+                complete &= patcher.replace(slot, entry.real(), entry.wrapper as usize);
+            }
+        }
+    });
+    complete
+}
+
+/// Points the variables at these addresses at the wrappers, if they still hold real functions.
+pub fn variables(addresses: &[usize], entries: &[&Entry]) -> bool {
+    let mut complete = true;
+    modules::for_each(|module| {
+        let mut patcher = Patcher::new(module);
+        for &address in addresses.iter().take_while(|&&it| it != 0).filter(|&&it| module.contains(it)) {
+            // SAFETY: the launcher has just read this aligned word, and its module cannot be unloaded during the walk.
+            let value = unsafe { (address as *const usize).read_volatile() };
+            if let Some(entry) = entries.iter().find(|entry| value != 0 && entry.real() == value) {
+                complete &= patcher.replace(address, value, entry.wrapper as usize);
             }
         }
     });
@@ -63,7 +84,8 @@ impl<'a> Patcher<'a> {
         Self { module, open: None }
     }
 
-    fn write(&mut self, address: usize, value: usize) -> bool {
+    /// Leaves a word alone that another thread has changed meanwhile.
+    fn replace(&mut self, address: usize, old: usize, new: usize) -> bool {
         let Some(region) = self.module.region(address) else { return false };
         let is_read_only = region.protection & sys::WRITE == 0;
         if is_read_only && self.open != Some(region) {
@@ -74,8 +96,8 @@ impl<'a> Patcher<'a> {
         }
         let writable = (!is_read_only || self.open.is_some()) && address.is_multiple_of(align_of::<usize>());
         if writable {
-            // SAFETY: the word is aligned and writable, and the program has one thread so far.
-            unsafe { (address as *mut usize).write_volatile(value) };
+            // SAFETY: the word is aligned and writable.
+            let _ = unsafe { AtomicUsize::from_ptr(address as *mut usize) }.compare_exchange(old, new, SeqCst, SeqCst);
         }
         writable
     }

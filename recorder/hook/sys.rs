@@ -93,20 +93,45 @@ pub fn wake(word: &AtomicU32) {
     unsafe { syscall(number::FUTEX, [word.as_ptr() as usize, FUTEX_WAKE, 1]) };
 }
 
-/// Maps the start of a file, shared and writable, and keeps it out of core dumps.
-pub fn map_file(path: &CStr, bytes: usize) -> Option<usize> {
+/// Lends `body` a descriptor for reading and writing a file.
+pub fn with_file<R>(path: &CStr, body: impl FnOnce(usize) -> Option<R>) -> Option<R> {
     const O_RDWR_CLOEXEC: usize = 0o2_000_002;
-    const MAP_SHARED: usize = 1;
-    const MADV_DONTDUMP: usize = 16;
-    // SAFETY: the descriptor and the mapping are new, so nothing else uses them.
+    // SAFETY: the descriptor is new, so nothing else uses it.
     unsafe {
         let file =
             succeeded(syscall(number::OPENAT, [CURRENT_DIRECTORY as usize, path.as_ptr() as usize, O_RDWR_CLOEXEC]))?;
-        let mapping = succeeded(syscall(number::MMAP, [0, bytes, READ | WRITE, MAP_SHARED, file, 0]));
+        let result = body(file);
         syscall(number::CLOSE, [file]);
-        syscall(number::MADVISE, [mapping?, bytes, MADV_DONTDUMP]);
-        mapping
+        result
     }
+}
+
+/// Maps the start of a file, shared and writable, and keeps it out of core dumps.
+pub fn map_file(file: usize, bytes: usize) -> Option<usize> {
+    const MAP_SHARED: usize = 1;
+    const MADV_DONTDUMP: usize = 16;
+    // SAFETY: the mapping is new, so nothing else uses it.
+    unsafe {
+        let mapping = succeeded(syscall(number::MMAP, [0, bytes, READ | WRITE, MAP_SHARED, file, 0]))?;
+        syscall(number::MADVISE, [mapping, bytes, MADV_DONTDUMP]);
+        Some(mapping)
+    }
+}
+
+pub fn map_zeros(bytes: usize) -> Option<usize> {
+    const MAP_PRIVATE_ANONYMOUS: usize = 0x22;
+    // SAFETY: the kernel picks an unused address.
+    succeeded(unsafe { syscall(number::MMAP, [0, bytes, READ | WRITE, MAP_PRIVATE_ANONYMOUS, usize::MAX, 0]) })
+}
+
+/// Frees the memory behind a shared mapping, which then reads as zeros.
+///
+/// # Safety
+/// Nothing may need its contents.
+pub unsafe fn discard(address: usize, bytes: usize) {
+    const MADV_REMOVE: usize = 9;
+    // SAFETY: the caller vouches for it.
+    unsafe { syscall(number::MADVISE, [address, bytes, MADV_REMOVE]) };
 }
 
 /// Maps `bytes` at `offset` of the file whose start is mapped at `start`.

@@ -60,6 +60,7 @@ impl Thread {
                 Some(ring) if self.mode.get() == process::mode() && self.head.get() < self.limit.get() => {
                     self.write(ring, header, &arguments)
                 }
+                _ if self.mode.get() == Mode::OFF && process::mode() == Mode::OFF => false,
                 _ => self.prepare_and_write(header, &arguments),
             },
         )
@@ -102,7 +103,7 @@ impl Thread {
     }
 
     /// Makes this thread and its image known to the launcher. Returns whether it is being recorded.
-    pub fn attach(&self) -> bool {
+    pub fn join(&self) -> bool {
         self.exclusively(|| self.prepare())
     }
 
@@ -114,6 +115,7 @@ impl Thread {
         write_path(&mut path);
         path.finish();
         self.record(Kind::Launch, ticket, [])
+            && self.ring.get().is_some_and(|now| core::ptr::eq(now.header, ring.header))
             && link.wait_until_read(ring, self.head.get())
             && ring.header.may_preload.load(Acquire) == 1
     }
@@ -139,18 +141,25 @@ impl Thread {
     #[cold]
     #[inline(never)]
     fn prepare(&self) -> bool {
-        self.limit.set(0);
-        let Some(link) = process::join(self.fork.get()) else { return false };
-        if self.mode.get().image() != process::info().serial {
-            self.head.set(0);
-            self.ring.set(take_seat(link));
-            self.mode.set(process::mode());
+        loop {
+            self.limit.set(0);
+            let joined = process::join(self.fork.get());
+            let mode = joined.map_or(Mode::OFF, |(_, mode)| mode);
+            if self.mode.get().image() != mode.image() {
+                self.ring.take().into_iter().for_each(Ring::leave);
+                self.head.set(0);
+                self.ring.set(joined.and_then(|(link, _)| take_seat(link)));
+            }
+            self.mode.set(mode);
+            let Some((link, _)) = joined else { return false };
+            let has_room = self.ring.get().is_some_and(|ring| self.make_room(link, ring));
+            // Read last: a second thread may have started during the wait, or even another recording.
+            let latest = process::mode();
+            if latest.image() == mode.image() {
+                self.mode.set(latest);
+                return has_room;
+            }
         }
-        let has_room = self.ring.get().is_some_and(|ring| self.make_room(link, ring));
-        // Read last: a second thread may have started during the wait.
-        let mode = process::mode();
-        self.mode.set(mode);
-        has_room && mode.image() != 0
     }
 
     fn make_room(&self, link: Link, ring: Ring) -> bool {
@@ -170,7 +179,7 @@ impl Thread {
 
 fn take_seat(link: Link) -> Option<Ring> {
     let is_first = process::add_thread();
-    let Some((seat, ring)) = link.claim_seat() else {
+    let Some(ring @ Ring { seat, .. }) = link.claim_seat() else {
         process::report_loss();
         return None;
     };

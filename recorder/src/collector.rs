@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use lmatrace::{GapCause, Name, Op};
@@ -28,7 +29,7 @@ struct Member {
 }
 
 pub struct Collector<'a> {
-    memory: &'a SharedMemory,
+    pub memory: &'a SharedMemory,
     /// By serial number, so parents come before their children.
     members: BTreeMap<u64, Member>,
     /// The latest image of each process.
@@ -40,6 +41,8 @@ pub struct Collector<'a> {
     lossy_images: HashSet<u64>,
     /// Calls were lost, and it is not known whose.
     is_lossy: bool,
+    /// Not so for a process in another pid namespace, whose images then last to the end of the recording.
+    pub knows_pids: bool,
 }
 
 impl<'a> Collector<'a> {
@@ -48,11 +51,12 @@ impl<'a> Collector<'a> {
             memory,
             members: BTreeMap::new(),
             by_pid: HashMap::default(),
-            is_seat_read: vec![false; memory.geometry.seats],
+            is_seat_read: vec![false; memory.geometry().seats],
             spare_rings: HashMap::default(),
             launches,
             lossy_images: HashSet::default(),
             is_lossy: false,
+            knows_pids: true,
         }
     }
 
@@ -84,7 +88,9 @@ impl<'a> Collector<'a> {
     }
 
     /// Ends the recording. If it `is_cut_off`, the program is still running.
-    pub fn finish(mut self, sink: &mut Sink, is_cut_off: bool) {
+    ///
+    /// Returns how long the launcher should stay, for programs that are about to load the hook from it.
+    pub fn finish(mut self, sink: &mut Sink, is_cut_off: bool) -> Duration {
         // A running program can keep adding images, but two rounds reach all that there are now.
         if self.collect(sink) && self.collect(sink) && !is_cut_off {
             while self.collect(sink) {}
@@ -94,7 +100,10 @@ impl<'a> Collector<'a> {
             member.threads.iter().for_each(|thread| thread.ring.wake());
             member.image.into_iter().for_each(|image| image.end(sink));
         }
+        self.memory.discard_rings();
+        let time_needed = self.launches.time_still_needed();
         self.launches.finish(is_cut_off, sink);
+        time_needed
     }
 
     /// Having no thread is not enough: one that has made no call so far has no seat.
@@ -102,7 +111,9 @@ impl<'a> Collector<'a> {
         let has_exited = |pid| {
             Pid::from_raw(pid as i32).is_none_or(|pid| rustix::process::test_kill_process(pid) == Err(Errno::SRCH))
         };
-        let is_leaving = |member: &Member| member.threads.is_empty() && (member.is_gone || has_exited(member.info.pid));
+        let is_leaving = |member: &Member| {
+            member.threads.is_empty() && (member.is_gone || (self.knows_pids && has_exited(member.info.pid)))
+        };
         self.members.iter().filter(|(_, member)| is_leaving(member)).map(|(&serial, _)| serial).collect()
     }
 
@@ -171,11 +182,15 @@ impl<'a> Collector<'a> {
         }
 
         let name = name_of(&info.name);
-        let mut is_seen_whole = info.sees_every_call == 1;
-        let image = if info.forked_from == 0 {
+        let is_attached = info.threads_at_attachment > 0;
+        let mut is_seen_whole = info.sees_every_call == 1 && !is_attached;
+        let mut image = if info.forked_from == 0 {
             let (parent, gap) = self.launches.claim_exec(info.ticket);
             let image = Image::begin(parent, name, None, is_seen_whole && gap.is_none(), sink);
             gap.into_iter().for_each(|cause| sink.gap(image.process, cause, name));
+            if is_attached {
+                sink.push_process_wide(image.process, Op::Gap { cause: GapCause::Attached, name });
+            }
             if info.launches_unseen == 1 {
                 sink.note(Note::LaunchesUnseen { name });
             }
@@ -191,6 +206,7 @@ impl<'a> Collector<'a> {
             let (parent, fork) = origin.inspect(|(_, fork)| fork.end()).unzip();
             Image::begin(parent, name, fork, is_seen_whole, sink)
         };
+        image.calls_under_way = is_attached.then_some(info.threads_at_attachment);
         self.members.entry(serial).and_modify(|member| member.image = Some(image));
     }
 

@@ -44,6 +44,9 @@ pub struct Image {
     batched: usize,
     /// No call can have been missed, so one that makes no sense is the program's fault.
     pub is_seen_whole: bool,
+    /// Set if it has blocks from before the recording. Each thread may have been inside one call at the attachment,
+    /// which can still return a block unseen: these are the calls that may yet turn up.
+    pub calls_under_way: Option<u16>,
     /// Calls that do not add up are nothing new.
     has_reported: bool,
 }
@@ -58,7 +61,7 @@ impl Image {
     ) -> Self {
         let process = sink.begin_process(parent, name);
         let (space, batch) = (AddressSpace::new(process, origin), Box::new([PlainCall::default(); _]));
-        Self { process, name, space, batch, batched: 0, is_seen_whole, has_reported: false }
+        Self { process, name, space, batch, batched: 0, is_seen_whole, calls_under_way: None, has_reported: false }
     }
 
     /// Takes in the threads' records from before `now`.
@@ -127,17 +130,16 @@ impl Image {
 
     #[inline(never)]
     fn take_batch(&mut self, sink: &mut Sink) {
-        let (mut next, end) = (0, std::mem::take(&mut self.batched));
-        while next < end {
-            next += self.space.take_batch(&self.batch[next..end], sink);
-            let Some(&PlainCall { thread, verb, address, size }) = self.batch[..end].get(next) else { break };
+        let end @ 1.. = std::mem::take(&mut self.batched) else { return };
+        // One call that is out of the ordinary is seldom alone, so the rest go singly.
+        for index in self.space.take_batch(&self.batch[..end], sink)..end {
+            let PlainCall { thread, verb, address, size } = self.batch[index];
             let plain = |via| Op::Alloc { object: 0, size, align: 0, via, failed: address == 0 };
             match verb {
                 Verb::Free => self.free(thread, address, sink),
                 Verb::Malloc => self.create(thread, plain(Entry::Malloc), address, sink),
                 Verb::New => self.create(thread, plain(Entry::New), address, sink),
             }
-            next += 1;
         }
     }
 
@@ -169,8 +171,8 @@ impl Image {
             Kind::Calloc => Op::Calloc { object, count: second, size, failed },
             Kind::ReallocNull => from_null,
             Kind::ResizeBegin => {
-                let resizing = self.space.begin_resize(id, value, sink);
-                return thread.resizes.push(resizing.map_err(|misuse| self.report_misuse(id, misuse, sink)).ok());
+                let resizing = self.use_block(id, value, sink, |space, sink| space.begin_resize(id, value, sink));
+                return thread.resizes.push(resizing);
             }
             Kind::ResizeEnd => match thread.resizes.pop().flatten() {
                 Some(resizing) => {
@@ -197,9 +199,31 @@ impl Image {
     }
 
     fn free(&mut self, thread: ThreadId, address: u64, sink: &mut Sink) {
-        if let Err(misuse) = self.space.free(thread, address, sink) {
-            self.report_misuse(thread, misuse, sink);
+        self.use_block(thread, address, sink, |space, sink| space.free(thread, address, sink));
+    }
+
+    /// Makes a call that needs a block at `address`. One from before the attachment is inherited first, with no size.
+    fn use_block<R>(
+        &mut self,
+        thread: ThreadId,
+        address: u64,
+        sink: &mut Sink,
+        call: impl Fn(&mut AddressSpace, &mut Sink) -> Result<R, Misuse>,
+    ) -> Option<R> {
+        let misuse = match call(&mut self.space, sink) {
+            Ok(result) => return Some(result),
+            Err(misuse) => misuse,
+        };
+        match (misuse, &mut self.calls_under_way) {
+            (Misuse::UnknownFree | Misuse::UnknownRealloc, Some(_)) => {}
+            (_, Some(calls @ 1..)) => *calls -= 1,
+            _ => {
+                self.report_misuse(thread, misuse, sink);
+                return None;
+            }
         }
+        self.create(thread, Op::Inherit { object: 0, size: 0, align: 0 }, address, sink);
+        call(&mut self.space, sink).ok()
     }
 
     fn create(&mut self, thread: ThreadId, op: Op, address: u64, sink: &mut Sink) {

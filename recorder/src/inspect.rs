@@ -100,9 +100,11 @@ fn interpreter_of_script(path: &Path) -> Option<PathBuf> {
 }
 
 fn obstacle_in_binary(path: &Path, metadata: &Metadata) -> Option<Obstacle> {
-    if gains_privileges(path, metadata) {
-        return Some(Obstacle::Privileged);
-    }
+    if gains_privileges(path, metadata) { Some(Obstacle::Privileged) } else { obstacle_in_code(path) }
+}
+
+/// What stands in the way even once the program runs.
+pub fn obstacle_in_code(path: &Path) -> Option<Obstacle> {
     let data = &ReadCache::new(File::open(path).ok()?);
     let header = match (object::FileKind::parse(data).ok()?, elf::FileHeader64::<LE>::parse(data)) {
         (_, Ok(header)) if header.is_little_endian() && header.e_machine(LE) == elf::EM_X86_64 => header,

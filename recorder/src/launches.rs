@@ -68,6 +68,18 @@ impl Launches {
         obstacle
     }
 
+    /// Notes that a running program has been attached to.
+    pub fn expect_running(&mut self, ticket: u64, name: Name, obstacle: Option<Obstacle>) {
+        self.execs
+            .insert(ticket, Launch { parent: None, name, obstacle, announced: Instant::now(), is_assured: false });
+    }
+
+    /// How much longer a program that is starting may need the launcher's copy of the hook.
+    pub fn time_still_needed(&self) -> Duration {
+        let waits = self.execs.values().filter(|launch| launch.obstacle.is_none());
+        waits.map(|launch| STARTUP_TIME.saturating_sub(launch.announced.elapsed())).max().unwrap_or_default()
+    }
+
     pub fn doubt(&mut self, ticket: u64) {
         self.execs.entry(ticket).and_modify(|launch| launch.is_assured = false);
     }

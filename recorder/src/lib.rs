@@ -1,10 +1,12 @@
 //! Records what an unmodified program asks of its allocator.
 //!
 //! The program runs with the library in `hook/` preloaded, which writes each call to shared memory (`protocol`,
-//! `memory`). This crate is the launcher. It starts the program and watches its processes (`program`, `signals`), reads
+//! `memory`). This crate is the launcher. It starts the program and watches its processes (`program`, `signals`) or
+//! brings the hook into a running one (`attach`), reads
 //! the rings in rounds (`collector`, `image`, `ring`), follows each exec (`launches`, `inspect`), and writes the trace
 //! (`sink`). `docs/recording.md` describes what a user sees.
 
+mod attach;
 mod collector;
 mod cycles;
 mod image;
@@ -27,16 +29,17 @@ use std::time::{Duration, Instant};
 
 use lmatrace::{Ending, GapCause};
 
+pub use crate::attach::Refusal;
+use crate::attach::Target;
 use crate::collector::Collector;
 use crate::inspect::Obstacle;
 use crate::launches::Launches;
 use crate::memory::SharedMemory;
 pub use crate::note::Note;
 use crate::program::Program;
+use crate::protocol::FIRST_TICKET;
 use crate::sink::Sink;
 
-/// Above every ticket that the hook gives out.
-const FIRST_TICKET: u64 = protocol::Kind::VALUE_MASK;
 /// The most of a recording that is lost if the launcher is killed.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(500);
 /// How long the launcher sleeps when the program does not call for it.
@@ -50,6 +53,8 @@ pub struct Options {
     pub max_size: Option<u64>,
     /// Orders threads by one shared counter, as on machines whose cycle counters are not in step.
     pub shared_counter: bool,
+    /// Attaches even to a process whose seccomp filter is not known to allow what the hook does.
+    pub despite_seccomp: bool,
 }
 
 #[derive(Debug)]
@@ -70,6 +75,8 @@ pub enum Error {
     Start { program: OsString, source: io::Error },
     #[error("cannot record {}: {}", program.display(), note::explain(*cause))]
     Refused { program: PathBuf, cause: GapCause },
+    #[error("cannot attach to process {pid}: {refusal}")]
+    Attach { pid: u32, refusal: Refusal },
     #[error("cannot write {}", path.display())]
     Output { path: PathBuf, source: io::Error },
     #[error("cannot set up the memory that is shared with the program")]
@@ -95,24 +102,82 @@ pub fn record(
 
     let signals = signals::Handlers::install();
     let memory = SharedMemory::create(options.shared_counter).map_err(Error::Setup)?;
-    let mut sink =
-        Sink::create(output, options.max_size).map_err(|source| Error::Output { path: output.into(), source })?;
+    let sink = create_sink(output, options)?;
     let mut program = Program::start(command, &memory.hook_path, FIRST_TICKET, &signals)
         .map_err(|source| Error::Start { program: name, source })?;
-    sink.commit();
 
     let mut notes = Vec::new();
-    let mut report = |note| {
+    let report = |note| {
         on_note(&note);
         notes.push(note);
     };
+    let (ending, _) = drain(Collector::new(&memory, launches), sink, options, report, || {
+        if !program.is_running() { Some(Ending::Complete) } else { program.is_given_up().then_some(Ending::TimeLimit) }
+    });
+    let (status, wall_time) = program.wait();
+    Ok(Recording { status, wall_time, ending, notes })
+}
+
+/// Records a process that is already running, with the children that it starts from now on, until it ends, a limit is
+/// reached or a signal such as SIGINT comes. Returns how the trace ends. The process runs on in any case.
+pub fn record_running(
+    pid: u32,
+    output: &Path,
+    options: &Options,
+    mut on_note: impl FnMut(&Note),
+) -> Result<Ending, Error> {
+    let refused = |refusal| Error::Attach { pid, refusal };
+    let target = Target::find(pid).map_err(refused)?;
+    let signals = signals::Handlers::install();
+    let sink = create_sink(output, options)?;
+    let (memory, obstacle) = attach::attach(&target, options).map_err(refused)?;
+    if let children @ 1.. = target.children() {
+        on_note(&Note::EarlierChildren(children));
+    }
+    on_note(&Note::Attached { name: target.name, pid: target.pid });
+
+    let mut launches = Launches::default();
+    launches.expect_running(FIRST_TICKET, target.name, obstacle);
     let mut collector = Collector::new(&memory, launches);
+    collector.knows_pids = target.shares_namespace("pid");
+    let (ending, time_needed) = drain(
+        collector,
+        sink,
+        options,
+        |note| on_note(&note),
+        || {
+            if !target.has_ended() {
+                return signals.is_stop_requested().then_some(Ending::TimeLimit);
+            }
+            let has_heirs = memory.seats().iter().any(|seat| seat.thread.is_held());
+            Some(if has_heirs { Ending::TimeLimit } else { Ending::Complete })
+        },
+    );
+    std::thread::sleep(time_needed);
+    Ok(ending)
+}
+
+fn create_sink(output: &Path, options: &Options) -> Result<Sink, Error> {
+    Sink::create(output, options.max_size).map_err(|source| Error::Output { path: output.into(), source })
+}
+
+/// Reads the rings until a limit is reached or `ending` gives one, which is `Complete` only if nothing runs on.
+/// Returns how the trace ends, and how long the hook's file is still needed.
+fn drain(
+    mut collector: Collector,
+    mut sink: Sink,
+    options: &Options,
+    mut report: impl FnMut(Note),
+    mut ending: impl FnMut() -> Option<Ending>,
+) -> (Ending, Duration) {
+    sink.commit();
+    let memory = collector.memory;
     let (started, mut flushed) = (Instant::now(), Instant::now());
     let (ending, is_cut_off) = loop {
         memory.arm_doorbell();
-        if !program.is_running() {
-            break (Ending::Complete, false);
-        } else if program.is_given_up() || options.duration.is_some_and(|duration| started.elapsed() >= duration) {
+        if let Some(ending) = ending() {
+            break (ending, ending != Ending::Complete);
+        } else if options.duration.is_some_and(|duration| started.elapsed() >= duration) {
             break (Ending::TimeLimit, true);
         } else if sink.is_closed() || memory.is_abandoned() {
             // The sink, or a gap in the trace, tells what happened.
@@ -128,10 +193,8 @@ pub fn record(
             memory.wait_for_doorbell(POLL_INTERVAL);
         }
     };
-    collector.finish(&mut sink, is_cut_off);
+    let time_needed = collector.finish(&mut sink, is_cut_off);
     let (ending, last_notes) = sink.finish(ending);
     last_notes.into_iter().for_each(&mut report);
-
-    let (status, wall_time) = program.wait();
-    Ok(Recording { status, wall_time, ending, notes })
+    (ending, time_needed)
 }

@@ -5,15 +5,17 @@
 
 use std::ffi::c_void;
 use std::fs::{self, File};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::ptr;
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use lmatrace::Name;
 use object::{Object, ObjectSection};
-use rustix::fs::{MemfdFlags, Mode};
+use rustix::fs::{FallocateFlags, MemfdFlags, Mode};
 use rustix::mm::{MapFlags, ProtFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::futex;
@@ -21,7 +23,12 @@ use rustix::thread::futex;
 use crate::cycles;
 use crate::protocol::{Clock, Control, Geometry, MAX_SEATS, PAGE, Seat, Settings};
 
-const HOOK: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hook.so"));
+pub const HOOK: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/hook.so"));
+pub const HOOK_PREFIX: &str = "lma-lab-hook";
+/// It shows whether the hook that an earlier recording left in a process is this one.
+pub static HOOK_NAME: LazyLock<String> =
+    LazyLock::new(|| format!("{HOOK_PREFIX}-{:x}", BuildHasherDefault::<DefaultHasher>::new().hash_one(HOOK)));
+pub const RINGS_NAME: &str = "lma-lab-rings";
 
 /// The file is sparse: a ring takes memory only as far as a thread has written to it.
 const FULL_GEOMETRY: Geometry =
@@ -62,24 +69,28 @@ pub struct SharedMemory {
     _hook: File,
     pub hook_path: String,
     control: Mapping,
-    pub geometry: Geometry,
-    clock: Clock,
+    pub settings: Settings,
 }
 
 impl SharedMemory {
     pub fn create(shared_counter: bool) -> io::Result<Self> {
+        Self::create_in(anonymous_file(RINGS_NAME)?, shared_counter)
+    }
+
+    /// `file` must be anonymous and empty.
+    pub fn create_in(file: File, shared_counter: bool) -> io::Result<Self> {
         let limit = LiftedFileLimit::new();
         let geometry = geometry_within(limit.bytes());
         let clock = if !shared_counter && cycle_counters_agree() { Clock::Cycles } else { Clock::Counter };
-        let file = private_file("lma-lab-rings")?;
         file.set_len(geometry.ring_offset(geometry.seats) as u64)?;
-        let mut hook = private_file("lma-lab-hook")?;
+        let mut hook = anonymous_file(&HOOK_NAME)?;
+        [&file, &hook].into_iter().try_for_each(|file| rustix::fs::fchmod(file, Mode::RUSR | Mode::WUSR))?;
         let (hook_path, memory_path) = (path_of(&hook)?, path_of(&file)?);
         let settings = Settings { hook_path: padded(&hook_path), memory_path: padded(&memory_path), geometry, clock };
         hook.write_all(&configured_hook(settings))?;
 
         let control = Mapping::new(&file, 0, geometry.control_bytes())?;
-        let memory = Self { file, _hook: hook, hook_path, control, geometry, clock };
+        let memory = Self { file, _hook: hook, hook_path, control, settings };
         // SAFETY: it is new, and `drop` releases it on this thread, since the mapping is not `Send`.
         if !unsafe { memory.control().launcher.hold() } {
             return Err(io::Error::other("this system has no robust mutexes"));
@@ -95,17 +106,17 @@ impl SharedMemory {
     /// The seats that have ever been taken.
     pub fn seats(&self) -> &[Seat] {
         // SAFETY: `create` mapped that much.
-        let seats = unsafe { Control::seats(self.control.start().cast(), &self.geometry) };
+        let seats = unsafe { Control::seats(self.control.start().cast(), self.geometry()) };
         &seats[..seats.len().min(self.control().seats_used.load(SeqCst) as usize)]
     }
 
     pub fn map_ring(&self, seat: usize) -> io::Result<Mapping> {
-        Mapping::new(&self.file, self.geometry.ring_offset(seat), self.geometry.ring_span(seat))
+        Mapping::new(&self.file, self.geometry().ring_offset(seat), self.geometry().ring_span(seat))
     }
 
     /// A time that no load after this call precedes.
     pub fn now(&self) -> u64 {
-        match self.clock {
+        match self.settings.clock {
             Clock::Cycles => cycles::now_before_later_loads(),
             Clock::Counter => self.control().counter.0.fetch_add(1, SeqCst),
         }
@@ -135,6 +146,17 @@ impl SharedMemory {
     /// From now on the program only forwards its calls.
     pub fn stop(&self) {
         self.control().state.store(Control::STOPPED, SeqCst);
+    }
+
+    /// Frees the memory of the rings, which a program that runs on still maps.
+    pub fn discard_rings(&self) {
+        let [start, end] = [0, self.geometry().seats].map(|seat| self.geometry().ring_offset(seat) as u64);
+        rustix::fs::fallocate(&self.file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, start, end - start)
+            .ok();
+    }
+
+    pub fn geometry(&self) -> &Geometry {
+        &self.settings.geometry
     }
 
     /// Starts a round. If the program rings during it, the next wait returns at once.
@@ -209,10 +231,8 @@ fn cycle_counters_agree() -> bool {
         .is_ok_and(|sources| sources.split_whitespace().any(|source| source == "tsc"))
 }
 
-fn private_file(name: &str) -> io::Result<File> {
-    let file = rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?;
-    rustix::fs::fchmod(&file, Mode::RUSR | Mode::WUSR)?;
-    Ok(file.into())
+fn anonymous_file(name: &str) -> io::Result<File> {
+    Ok(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC)?.into())
 }
 
 /// It asks `/proc` for this process's number there, which differs from its id in a new pid namespace.
@@ -221,7 +241,7 @@ fn path_of(file: &File) -> io::Result<String> {
     Ok(format!("/proc/{}/fd/{}", process.display(), file.as_raw_fd()))
 }
 
-fn padded<const N: usize>(text: &str) -> [u8; N] {
+pub fn padded<const N: usize>(text: &str) -> [u8; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
 }
 

@@ -24,6 +24,13 @@ pub enum Note {
     LaunchesUnseen {
         name: Name,
     },
+    /// The recording of a running process has begun.
+    Attached {
+        name: Name,
+        pid: u32,
+    },
+    /// It had this many children by then.
+    EarlierChildren(usize),
     /// The program stopped waiting for the launcher.
     Abandoned,
     TimeLimit,
@@ -55,6 +62,10 @@ impl fmt::Display for Note {
                     "{name} is a Go program: its calls to malloc are recorded, but not the programs that it starts"
                 )
             }
+            Note::Attached { name, pid } => write!(f, "attached to {name} (process {pid}); Ctrl-C ends the recording"),
+            Note::EarlierChildren(count) => {
+                write!(f, "it already has {count} child process(es), which are not recorded; attach to each separately")
+            }
             Note::Abandoned => {
                 write!(f, "the recorder stalled, so the program went on without it; the trace ends there")
             }
@@ -76,6 +87,7 @@ pub(crate) fn explain(cause: GapCause) -> &'static str {
         GapCause::Unreached => {
             "the hook did not start in it, as after a change of user or root directory, or under a tight limit"
         }
+        GapCause::Attached => "it was running before the recording began",
         GapCause::Lost => "a thread could not get a buffer, for lack of address space or because of a signal",
     }
 }

@@ -16,6 +16,9 @@ pub const MAX_SEATS: usize = 16384;
 /// Carries a launch's ticket to the image that it starts.
 pub const TICKET_VARIABLE: &str = "LMA_LAB_LAUNCH";
 
+/// The ticket of the first image. It is above every ticket that the hook gives out.
+pub const FIRST_TICKET: u64 = Kind::VALUE_MASK;
+
 /// A program's name, padded with zeros.
 pub type RawName = [u8; 16];
 
@@ -28,6 +31,33 @@ pub struct Settings {
     pub memory_path: [u8; 48],
     pub geometry: Geometry,
     pub clock: Clock,
+}
+
+/// What the launcher asks of the hook in a process that it attaches to.
+#[repr(C)]
+pub struct Request {
+    pub settings: Settings,
+    /// A descriptor of the shared file.
+    pub memory_file: usize,
+    pub name: RawName,
+    /// No fewer than the process had when the hook was loaded.
+    pub threads: usize,
+    /// The addresses of variables that may point to the allocator's functions, padded with zeros.
+    pub pointers: [usize; 4096],
+}
+
+impl Request {
+    /// The hook's function that takes it.
+    pub const ENTRY: &str = "lma_lab_attach";
+}
+
+#[repr(u64)]
+pub enum Answer {
+    Recording,
+    /// Another launcher is recording the process.
+    Busy,
+    Unpatched,
+    NoMemory,
 }
 
 /// How the calls of different threads are put in order.
@@ -164,9 +194,11 @@ pub struct ImageInfo {
     pub ticket: u64,
     pub pid: u32,
     /// 1 if the hook knows every entry point of the image's allocator.
-    pub sees_every_call: u16,
+    pub sees_every_call: u8,
     /// 1 for a Go program, which starts others with system calls of its own.
-    pub launches_unseen: u16,
+    pub launches_unseen: u8,
+    /// How many threads it or its ancestor had when the launcher attached, or 0 if it was recorded from its start.
+    pub threads_at_attachment: u16,
     pub name: RawName,
 }
 
@@ -268,7 +300,12 @@ impl Lifeline {
     }
 
     pub fn is_held(&self) -> bool {
-        self.owner.load(Ordering::Acquire) & Self::THREAD_ID_MASK != 0
+        self.holder() != 0
+    }
+
+    /// A thread id, or 0.
+    pub fn holder(&self) -> u32 {
+        self.owner.load(Ordering::Acquire) & Self::THREAD_ID_MASK
     }
 
     fn as_mutex(&self) -> *mut c_void {

@@ -67,6 +67,13 @@ impl Handlers {
     pub fn take_undelivered(&self) -> Option<rustix::process::Signal> {
         rustix::process::Signal::from_named_raw(UNDELIVERED.swap(0, SeqCst))
     }
+
+    /// Whether a signal has come that asks the launcher itself to stop. Under `nohup`, a hangup does not.
+    pub fn is_stop_requested(&self) -> bool {
+        let ignores_hangup =
+            || self.original.0.iter().any(|(signal, old)| (*signal, old.sa_sigaction) == (SIGHUP, SIG_IGN));
+        self.take_undelivered().is_some_and(|signal| signal.as_raw() != SIGHUP || !ignores_hangup())
+    }
 }
 
 impl Drop for Handlers {

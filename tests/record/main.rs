@@ -1,6 +1,7 @@
 //! Records the programs in `tests/programs`, and compares each run with a plain one.
 
 mod allocators;
+mod attaching;
 mod gaps;
 #[path = "../lab/mod.rs"]
 mod lab;
@@ -8,4 +9,5 @@ mod processes;
 mod production;
 mod real_programs;
 mod samples;
+mod service;
 mod support;

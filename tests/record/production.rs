@@ -1,73 +1,25 @@
 //! Whatever happens to the recording, the service carries on.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::CommandExt;
-use std::process::{Child, ChildStderr, ChildStdout, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
+use std::time::Duration;
 
 use lmatrace::{Ending, GapCause, Reader};
-use rustix::process::{Pid, Signal};
+use rustix::process::Signal;
 
-use crate::support::{Bench, LMA_LAB, Run, shell_status};
+use crate::service::{Service, line, wait_until};
+use crate::support::{Bench, LMA_LAB, Run};
 
 /// `tests/programs/service.c` under the recorder.
-struct Service {
-    recorder: Child,
-    output: BufReader<ChildStdout>,
-    errors: BufReader<ChildStderr>,
-}
-
-impl Service {
-    fn start(bench: &Bench, mut recorder: Command) -> Self {
-        recorder.arg(bench.build("service.c", &[])).process_group(0);
-        let mut recorder =
-            recorder.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (output, errors) = (recorder.stdout.take().unwrap(), recorder.stderr.take().unwrap());
-        let mut service = Self { recorder, output: BufReader::new(output), errors: BufReader::new(errors) };
-        assert_eq!(line(&mut service.output), "ready\n");
-        service
-    }
-
-    fn order(&mut self, orders: &str) {
-        for order in orders.bytes() {
-            self.recorder.stdin.as_mut().unwrap().write_all(&[order]).unwrap();
-            assert_eq!(line(&mut self.output), "done\n");
-        }
-    }
-
-    fn signal(&self, signal: Signal) {
-        rustix::process::kill_process(Pid::from_child(&self.recorder), signal).unwrap();
-    }
-
-    /// Lets the service end in its own way. Returns the recorder's status and the rest of standard error.
-    fn finish(mut self) -> (i32, String) {
-        drop(self.recorder.stdin.take());
-        assert_eq!(line(&mut self.output), "finished\n");
-        let mut errors = String::new();
-        self.errors.read_to_string(&mut errors).unwrap();
-        (shell_status(self.recorder.wait().unwrap()), errors)
-    }
-}
-
-fn line(input: &mut impl BufRead) -> String {
-    let mut line = String::new();
-    input.read_line(&mut line).unwrap();
-    line
-}
-
-fn wait_until(condition: impl Fn() -> bool) {
-    let started = Instant::now();
-    while !condition() {
-        assert!(started.elapsed() < Duration::from_secs(60), "it never happened");
-        std::thread::sleep(Duration::from_millis(20));
-    }
+fn start(bench: &Bench, mut recorder: Command) -> Service {
+    Service::start(recorder.arg(bench.build("service.c", &[])))
 }
 
 #[test]
 fn the_time_limit_leaves_a_whole_trace() {
     let bench = Bench::new();
-    let mut service = Service::start(&bench, bench.recorder(&["--duration", "200ms"]));
+    let mut service = start(&bench, bench.recorder(&["--duration", "200ms"]));
     assert!(line(&mut service.errors).contains("runs on"));
     let run = Run::of_trace(&bench.trace());
     assert_eq!((run.summary.ending, run.summary.complete), (Ending::TimeLimit, true));
@@ -79,7 +31,7 @@ fn the_time_limit_leaves_a_whole_trace() {
 #[test]
 fn the_size_limit_leaves_a_whole_trace() {
     let bench = Bench::new();
-    let mut service = Service::start(&bench, bench.recorder(&["--max-size", "30k"]));
+    let mut service = start(&bench, bench.recorder(&["--max-size", "30k"]));
     service.order("wwx");
     assert!(line(&mut service.errors).contains("size limit"));
     assert_eq!(Run::of_trace(&bench.trace()).summary.ending, Ending::SizeLimit);
@@ -92,7 +44,7 @@ fn a_full_disk_leaves_a_trace_that_reads_up_to_there() {
     let bench = Bench::new();
     let mut recorder = Command::new("sh");
     recorder.args(["-c", "ulimit -f 1000; exec \"$@\"", "sh", LMA_LAB, "record", "-o"]).arg(bench.trace());
-    let mut service = Service::start(&bench, recorder);
+    let mut service = start(&bench, recorder);
     service.order("wwwwwwwwx");
     let (status, errors) = service.finish();
     assert!(status == 125 && errors.contains("cannot write the trace") && errors.contains("status: 5"), "{errors}");
@@ -103,7 +55,7 @@ fn a_full_disk_leaves_a_trace_that_reads_up_to_there() {
 #[test]
 fn the_service_outlives_a_killed_recorder() {
     let bench = Bench::new();
-    let mut service = Service::start(&bench, bench.recorder(&[]));
+    let mut service = start(&bench, bench.recorder(&[]));
     service.order("w");
     let calls = || Reader::open(&bench.trace()).and_then(Reader::finish).map_or(0, |summary| summary.calls);
     wait_until(|| calls() > 400_004);
@@ -118,13 +70,14 @@ fn the_service_outlives_a_killed_recorder() {
 #[test]
 fn the_service_gives_up_on_a_recorder_that_is_stuck() {
     let bench = Bench::new();
-    let mut service = Service::start(&bench, bench.recorder(&[]));
+    let mut service = start(&bench, bench.recorder(&[]));
     service.signal(Signal::STOP);
     service.order("wx");
     service.signal(Signal::CONT);
     let (status, errors) = service.finish();
     assert!(status == 5 && errors.contains("stalled") && !errors.contains("fault"), "{errors}");
-    assert_eq!(Run::of_trace(&bench.trace()).gaps(), [(GapCause::Lost, "others")]);
+    // The child that ran meanwhile is named too if the service has ended before the recorder wakes.
+    assert!(Run::of_trace(&bench.trace()).gaps().contains(&(GapCause::Lost, "others")));
 }
 
 #[test]
@@ -134,11 +87,11 @@ fn signals_reach_the_service() {
         let mut recorder = bench.recorder(&[]);
         // SAFETY: it makes one system call. A background job would pass on an ignored SIGINT.
         unsafe { recorder.pre_exec(|| Ok(_ = libc::signal(libc::SIGINT, libc::SIG_DFL))) };
-        let mut service = Service::start(&bench, recorder);
+        let mut service = start(&bench, recorder);
         service.order("w");
         service.signal(signal);
-        let _input = service.recorder.stdin.take();
-        assert_eq!(service.recorder.wait().unwrap().code(), Some(status));
+        let _input = service.process.stdin.take();
+        assert_eq!(service.process.wait().unwrap().code(), Some(status));
         Run::of_trace(&bench.trace()).assert_clean(2, 2);
     }
 }
@@ -148,10 +101,10 @@ fn signals_reach_a_daemon() {
     let bench = Bench::new();
     let mut recorder = bench.recorder(&[]);
     recorder.args(["sh", "-c", "exec 3<&0; \"$0\" <&3 &"]);
-    let mut service = Service::start(&bench, recorder);
-    let _input = service.recorder.stdin.take();
+    let mut service = start(&bench, recorder);
+    let _input = service.process.stdin.take();
     // The first signal may still go to the shell.
-    while service.recorder.try_wait().unwrap().is_none() {
+    while service.process.try_wait().unwrap().is_none() {
         service.signal(Signal::TERM);
         std::thread::sleep(Duration::from_millis(100));
     }
@@ -163,8 +116,8 @@ fn the_shared_files_are_private() {
     use std::os::unix::fs::MetadataExt;
 
     let bench = Bench::new();
-    let service = Service::start(&bench, bench.recorder(&[]));
-    let descriptors = fs::read_dir(format!("/proc/{}/fd", service.recorder.id())).unwrap().map(|it| it.unwrap().path());
+    let service = start(&bench, bench.recorder(&[]));
+    let descriptors = fs::read_dir(format!("/proc/{}/fd", service.process.id())).unwrap().map(|it| it.unwrap().path());
     let shared = descriptors.filter(|path| path.read_link().is_ok_and(|it| it.to_string_lossy().contains("memfd:")));
     let modes: Vec<_> = shared.map(|path| path.metadata().unwrap().mode() & 0o777).collect();
     assert_eq!(modes, [0o600, 0o600]);

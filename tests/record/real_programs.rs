@@ -1,16 +1,16 @@
 //! Real programs are recorded whole, and their traces replay.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Command, Stdio};
+use std::path::PathBuf;
+use std::process::{Child, ChildStdout, Command, Stdio};
 
-use crate::support::{Bench, LMA_LAB, Run, have};
+use crate::support::{Bench, Run, have};
 
 #[track_caller]
 fn assert_replays(bench: &Bench, run: &Run, fewest_calls: u64) {
     assert!(run.summary.complete && run.notes.is_empty() && run.summary.calls >= fewest_calls, "{:?}", run.summary);
     assert!(run.summary.processes.iter().all(|process| process.misuses == 0));
-    let replay = Command::new(LMA_LAB).arg("replay").arg(bench.trace()).args(["-a", "glibc"]).output().unwrap();
-    assert!(replay.status.success(), "{replay:?}");
+    bench.assert_replays();
 }
 
 #[test]
@@ -36,27 +36,67 @@ fn a_compiler_and_its_children() {
     assert_replays(&bench, &run, 10_000);
 }
 
+pub struct Redis {
+    server: Child,
+    log: BufReader<ChildStdout>,
+    directory: PathBuf,
+}
+
+impl Redis {
+    /// `starter` runs the command that is added to it.
+    pub fn start(bench: &Bench, mut starter: Command) -> Self {
+        starter.args(["redis-server", "--port", "0", "--unixsocket", "socket", "--save", "3600", "1"]);
+        let mut server = starter.current_dir(bench.path(".")).stdout(Stdio::piped()).spawn().unwrap();
+        let mut redis = Self { log: BufReader::new(server.stdout.take().unwrap()), server, directory: bench.path(".") };
+        assert!(redis.logs("ready to accept connections"));
+        redis
+    }
+
+    pub fn id(&self) -> u32 {
+        self.server.id()
+    }
+
+    pub fn serves(&self) -> bool {
+        self.client(&["redis-benchmark", "-n", "5000", "-t", "set,lpush,lpop"])
+    }
+
+    /// Returns whether it ended well.
+    pub fn stop(mut self) -> bool {
+        self.terminate()
+    }
+
+    fn terminate(&mut self) -> bool {
+        crate::service::signal(&self.server, rustix::process::Signal::TERM);
+        self.server.wait().unwrap().success()
+    }
+
+    fn logs(&mut self, text: &str) -> bool {
+        (&mut self.log).lines().any(|line| line.unwrap().to_lowercase().contains(text))
+    }
+
+    fn client(&self, words: &[&str]) -> bool {
+        let mut command = Command::new(words[0]);
+        command.current_dir(&self.directory).args(["-s", "socket"]).args(&words[1..]).output().unwrap().status.success()
+    }
+}
+
+impl Drop for Redis {
+    fn drop(&mut self) {
+        if let Ok(None) = self.server.try_wait() {
+            self.terminate();
+        }
+    }
+}
+
 #[test]
 fn redis_under_load() {
     if !have("redis-server") || !have("redis-benchmark") {
         return;
     }
     let bench = Bench::new();
-    let mut recorder = bench.recorder(&[]);
-    recorder.args(["redis-server", "--port", "0", "--unixsocket", "socket", "--save", "3600", "1"]);
-    let mut server = recorder.stdout(Stdio::piped()).spawn().unwrap();
-    let mut log = BufReader::new(server.stdout.take().unwrap()).lines().map(Result::unwrap);
-    assert!(log.any(|line| line.to_lowercase().contains("ready to accept connections")));
-
-    let client = |words: &[&str]| {
-        let mut command = Command::new(words[0]);
-        command.current_dir(bench.path(".")).args(["-s", "socket"]).args(&words[1..]).output().unwrap().status.success()
-    };
-    let was_served =
-        client(&["redis-benchmark", "-n", "5000", "-t", "set,lpush,lpop"]) && client(&["redis-cli", "bgsave"]);
-    let has_saved = was_served && log.any(|line| line.contains("Background saving terminated"));
-    rustix::process::kill_process(rustix::process::Pid::from_child(&server), rustix::process::Signal::TERM).unwrap();
-    assert!(server.wait().unwrap().success() && has_saved);
+    let mut redis = Redis::start(&bench, bench.recorder(&[]));
+    assert!(redis.serves() && redis.client(&["redis-cli", "bgsave"]) && redis.logs("background saving terminated"));
+    assert!(redis.stop());
 
     let run = Run::of_trace(&bench.trace());
     assert_eq!(run.summary.processes.len(), 2);

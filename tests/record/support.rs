@@ -31,7 +31,11 @@ pub struct Bench(TempDir);
 
 impl Bench {
     pub fn new() -> Self {
-        Self(tempfile::Builder::new().prefix("récord test ").tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+        Self::in_directory(env!("CARGO_TARGET_TMPDIR").as_ref())
+    }
+
+    pub fn in_directory(parent: &Path) -> Self {
+        Self(tempfile::Builder::new().prefix("récord test ").tempdir_in(parent).unwrap())
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -70,6 +74,12 @@ impl Bench {
         let mut command = Command::new(LMA_LAB);
         command.current_dir(self.0.path()).arg("record").args(options).arg("-o").arg(self.trace()).arg("--");
         command
+    }
+
+    #[track_caller]
+    pub fn assert_replays(&self) {
+        let replay = Command::new(LMA_LAB).arg("replay").arg(self.trace()).args(["-a", "glibc"]).output().unwrap();
+        assert!(replay.status.success(), "{replay:?}");
     }
 
     /// Records a program, and checks that it behaves just as it does when it is not recorded.

@@ -1,0 +1,41 @@
+//! Joins a recording in a process that is already running.
+//!
+//! The hook cannot be unloaded, since a thread may always be inside it. So it is installed once, only forwards calls
+//! between recordings, and serves each later attachment.
+
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::link::{self, Link};
+use crate::protocol::{Answer, Request};
+use crate::{entry, fork, malloc, process, redirect, thread};
+
+static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
+
+/// Runs in the constructor. There the dynamic linker's lock is held, so no module is half loaded.
+pub fn install() {
+    process::stay_out();
+    fork::watch();
+    entry::bind();
+    IS_INSTALLED.store(redirect::definitions(entry::ALL) && redirect::references(entry::ALL), Relaxed);
+}
+
+/// The launcher calls this on a thread that it has borrowed, and no two launchers do so at once.
+#[unsafe(no_mangle)]
+extern "C" fn lma_lab_attach(request: &Request) -> Answer {
+    if process::join(0).is_some() {
+        return Answer::Busy;
+    }
+    if !link::is_preloaded() {
+        // Another thread may have been binding a symbol lazily, and have stored the real address after all.
+        let is_patched = IS_INSTALLED.load(Relaxed) && redirect::references(entry::ALL);
+        if !is_patched || !redirect::variables(&request.pointers, malloc::STANDARD) {
+            return Answer::Unpatched;
+        }
+    }
+    let link = Link::open(&request.settings, request.memory_file);
+    if link.is_some_and(|link| process::start_late(link, request)) && thread::current().join() {
+        Answer::Recording
+    } else {
+        Answer::NoMemory
+    }
+}

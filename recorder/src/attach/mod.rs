@@ -1,0 +1,155 @@
+//! Brings the hook into a process that is already running.
+//!
+//! One thread is borrowed (`tracee`) at a point where it may call the dynamic linker (`search`, `stack`). It loads the
+//! hook and hands it the shared memory, and then goes on where it was. The other threads never stop, and nothing is
+//! traced from then on. So ending the recording takes no step that could fail.
+
+mod elf;
+mod frame;
+mod refusal;
+mod search;
+mod stack;
+mod target;
+mod tracee;
+
+use std::fs::File;
+use std::io::{self, Write};
+
+pub use refusal::Refusal;
+use search::Survey;
+pub use target::Target;
+use tracee::Tracee;
+
+use crate::Options;
+use crate::inspect::Obstacle;
+use crate::memory::{self, SharedMemory, padded};
+use crate::protocol::{Answer, PAGE, Request};
+
+/// The borrowed thread's own stack may have no room for the dynamic linker.
+const STACK_BYTES: u64 = 256 << 10;
+const ARGUMENT_BYTES: u64 = size_of::<Request>() as u64;
+
+/// Starts the recording in the target. Returns its memory, and what will be missing from it.
+pub fn attach(target: &Target, options: &Options) -> Result<(SharedMemory, Option<Obstacle>), Refusal> {
+    target.check(options.despite_seccomp)?;
+    search::with_safe_thread(target, |tracee, survey| {
+        let mut guest = Guest::enter(tracee, survey)?;
+        let memory = guest.start_recording(target, options);
+        guest.leave()?;
+        Ok(memory?.map(|memory| (memory, survey.obstacle)))
+    })
+}
+
+/// The launcher's stay in the borrowed thread.
+struct Guest<'a, 'b> {
+    tracee: &'a mut Tracee<'b>,
+    survey: &'a Survey,
+    /// A stack, and above it the room for arguments.
+    data: u64,
+    code: u64,
+}
+
+impl<'a, 'b> Guest<'a, 'b> {
+    fn enter(tracee: &'a mut Tracee<'b>, survey: &'a Survey) -> io::Result<Self> {
+        let mut map = |bytes, protection: i32| {
+            let flags = (libc::MAP_PRIVATE | libc::MAP_ANONYMOUS) as u64;
+            tracee.syscall(libc::SYS_mmap, [0, bytes, protection as u64, flags, u64::MAX, 0])
+        };
+        let data = map(STACK_BYTES + ARGUMENT_BYTES, libc::PROT_READ | libc::PROT_WRITE)?;
+        let code = map(PAGE as u64, libc::PROT_READ | libc::PROT_EXEC)?;
+        tracee.prepare_calls(code, data + STACK_BYTES)?;
+        Ok(Self { tracee, survey, data, code })
+    }
+
+    fn leave(self) -> io::Result<()> {
+        self.tracee.syscall(libc::SYS_munmap, [self.data, STACK_BYTES + ARGUMENT_BYTES])?;
+        self.tracee.syscall(libc::SYS_munmap, [self.code, PAGE as u64]).map(drop)
+    }
+
+    /// `None` if the dynamic linker is busy. Its user may be waiting for this very thread, so that must not wait.
+    fn start_recording(&mut self, target: &Target, options: &Options) -> Result<Option<SharedMemory>, Refusal> {
+        let libc = &self.survey.libc;
+        // `dladdr` takes the linker's lock before it does anything else.
+        if self.tracee.call_unless_it_waits(libc.dladdr, [0, self.data])?.is_none() {
+            return Ok(None);
+        }
+        let errno = self.tracee.call(libc.errno_location, [])?;
+        let original = self.survey.memory.bytes(errno, size_of::<i32>())?;
+        let memory = self.connect(target, options);
+        self.survey.memory.write(errno, &original)?;
+        memory.map(Some)
+    }
+
+    fn connect(&mut self, target: &Target, options: &Options) -> Result<SharedMemory, Refusal> {
+        let threads_before = target.threads().len();
+        let entry = match self.survey.hook_entry {
+            Some(entry) => entry,
+            None => self.with_file(&memory::HOOK_NAME, Self::load_hook)?,
+        };
+        self.with_file(memory::RINGS_NAME, |guest, file, descriptor| {
+            let memory = SharedMemory::create_in(file, options.shared_counter)?;
+            let mut request = Request {
+                settings: memory.settings,
+                memory_file: descriptor as usize,
+                name: padded(target.name.as_str()),
+                threads: threads_before + target.threads().len(),
+                pointers: std::array::from_fn(|index| guest.survey.pointers.get(index).map_or(0, |&it| it as usize)),
+            };
+            if !target.shares_namespace("pid") || !target.shares_namespace("mnt") {
+                // There the path would name something else, so the programs that it starts go without.
+                request.settings.hook_path.fill(0);
+            }
+            // SAFETY: it is made of words and of bytes in multiples of words, so it has no padding.
+            let bytes = unsafe { std::slice::from_raw_parts((&raw const request).cast(), size_of::<Request>()) };
+            let request = guest.argument(bytes)?;
+            match guest.tracee.call(entry, [request])? {
+                answer if answer == Answer::Recording as u64 => Ok(memory),
+                answer if answer == Answer::Busy as u64 => Err(Refusal::Recorded),
+                answer if answer == Answer::Unpatched as u64 => Err(Refusal::Unpatched),
+                _ => Err(io::Error::from(io::ErrorKind::OutOfMemory).into()),
+            }
+        })
+    }
+
+    /// Returns the hook's entry for attaching.
+    fn load_hook(&mut self, mut file: File, descriptor: u64) -> Result<u64, Refusal> {
+        /// Where glibc's `link_map`, which a handle points to, has its name.
+        const NAME_OFFSET: u64 = 8;
+        let Survey { libc, memory, .. } = self.survey;
+        file.write_all(memory::HOOK)?;
+        // The dynamic linker knows a library by its path, and no program spells one like this.
+        let path = self.text(&format!("/proc/thread-self/fd/../fd/{descriptor}"))?;
+        let handle = self.tracee.call(libc.dlopen, [path, libc::RTLD_NOW as u64])?;
+        if handle == 0 {
+            return Err(Refusal::Loader(memory.text(self.tracee.call(libc.dlerror, [])?)?));
+        }
+        // A debugger would open that path for itself, and could hang on one of its own pipes.
+        memory.write(memory.word(handle + NAME_OFFSET)?, b"lma-lab-hook\0")?;
+        let name = self.text(Request::ENTRY)?;
+        Some(self.tracee.call(libc.dlsym, [handle, name])?).filter(|&entry| entry != 0).ok_or(Refusal::Unpatched)
+    }
+
+    /// Makes an anonymous file in the target, which could not open one of the launcher's if it is another user's or in a
+    /// container. `body` gets the file and the target's descriptor.
+    fn with_file<R>(
+        &mut self,
+        name: &str,
+        body: impl FnOnce(&mut Self, File, u64) -> Result<R, Refusal>,
+    ) -> Result<R, Refusal> {
+        let name = self.text(name)?;
+        let descriptor = self.tracee.syscall(libc::SYS_memfd_create, [name, libc::MFD_CLOEXEC.into()])?;
+        let file = File::options().read(true).write(true).open(format!("/proc/{}/fd/{descriptor}", self.tracee.id()));
+        let result = file.map_err(Refusal::from).and_then(|file| body(self, file, descriptor));
+        self.tracee.syscall(libc::SYS_close, [descriptor])?;
+        result
+    }
+
+    /// Copies one argument to the target, in the place of the last.
+    fn argument(&mut self, bytes: &[u8]) -> io::Result<u64> {
+        self.survey.memory.write(self.data + STACK_BYTES, bytes).map(|()| self.data + STACK_BYTES)
+    }
+
+    fn text(&mut self, text: &str) -> io::Result<u64> {
+        self.argument(&[text.as_bytes(), b"\0"].concat())
+    }
+}

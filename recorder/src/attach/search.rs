@@ -1,0 +1,203 @@
+//! Looks for a thread that can be borrowed, and for what it will need in the target.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use foldhash::HashSet;
+use object::elf::{PF_W, PF_X, PT_LOAD};
+
+use super::elf::Module;
+use super::frame::{Gadgets, SIGNAL_RETURN, SYSCALL_AND_RETURN};
+use super::refusal::Refusal;
+use super::stack::{self, Code, Role};
+use super::target::{self, Call, Memory, Target};
+use super::tracee::Tracee;
+use crate::inspect::{self, Obstacle};
+use crate::memory::{HOOK_NAME, HOOK_PREFIX};
+use crate::protocol::Request;
+
+const PATIENCE: Duration = Duration::from_secs(5);
+/// The modules are read again this often, since the target may be loading some or starting up.
+const SURVEY_INTERVAL: Duration = Duration::from_millis(250);
+const ATTEMPT_INTERVAL: Duration = Duration::from_millis(1);
+/// How much of a module's variables is searched for pointers to the allocator.
+const SEARCHED_BYTES: usize = 16 << 20;
+
+pub struct Survey {
+    pub memory: Memory,
+    pub libc: Libc,
+    /// If an earlier recording has left the hook there.
+    pub hook_entry: Option<u64>,
+    /// The variables that hold the address of an allocator's function.
+    pub pointers: Vec<u64>,
+    pub obstacle: Option<Obstacle>,
+    code: Vec<Code>,
+}
+
+pub struct Libc {
+    pub dlopen: u64,
+    pub dlsym: u64,
+    pub dlerror: u64,
+    pub dladdr: u64,
+    pub errno_location: u64,
+    gadgets: Gadgets,
+}
+
+/// Lends `body` one thread after another that is at a safe point, until it gives a result.
+pub fn with_safe_thread<R>(
+    target: &Target,
+    mut body: impl FnMut(&mut Tracee, &Survey) -> Result<Option<R>, Refusal>,
+) -> Result<R, Refusal> {
+    let started = Instant::now();
+    // Interrupting one of these again and again could keep its timeout from ever running out.
+    let mut unsafe_sleeps = HashSet::default();
+    loop {
+        let survey = Survey::of(target);
+        let surveyed = Instant::now();
+        let failure = match survey {
+            Ok(survey) => loop {
+                let attempt = try_each_thread(target, &survey, &mut unsafe_sleeps, &mut body);
+                if let Some(result) = attempt.map_err(|it| explain(target, it))? {
+                    return Ok(result);
+                } else if surveyed.elapsed() > SURVEY_INTERVAL {
+                    break Refusal::NoSafePoint;
+                }
+                std::thread::sleep(ATTEMPT_INTERVAL);
+            },
+            // Just after an exec, glibc is not loaded yet.
+            Err(Refusal::NoGlibc) => {
+                std::thread::sleep(SURVEY_INTERVAL);
+                Refusal::NoGlibc
+            }
+            Err(refusal) => return Err(explain(target, refusal)),
+        };
+        if started.elapsed() > PATIENCE {
+            return Err(failure);
+        }
+    }
+}
+
+fn explain(target: &Target, refusal: Refusal) -> Refusal {
+    if let Refusal::System(error) = refusal { target.explain(error) } else { refusal }
+}
+
+fn try_each_thread<R>(
+    target: &Target,
+    survey: &Survey,
+    unsafe_sleeps: &mut HashSet<(u32, Call)>,
+    body: &mut impl FnMut(&mut Tracee, &Survey) -> Result<Option<R>, Refusal>,
+) -> Result<Option<R>, Refusal> {
+    let mut threads: Vec<_> = target.threads().into_iter().map(|it| (it, target::blocking_call(it))).collect();
+    threads.retain(|&(thread, call)| {
+        call.is_none_or(|call| may_interrupt(call) && !unsafe_sleeps.contains(&(thread, call)))
+    });
+    // Idle threads have no work to delay.
+    threads.sort_by_key(|(_, call)| call.map_or(2, |(number, _)| u8::from(forgets_its_timeout(number))));
+    for (thread, _) in threads {
+        let Some(mut tracee) = Tracee::stop(thread, &survey.memory)? else { continue };
+        let sleep = tracee.interrupted_call().filter(|&call| may_interrupt(call));
+        if !stack::is_safe(tracee.registers(), sleep.is_some(), &survey.code, &survey.memory) {
+            unsafe_sleeps.extend(sleep.map(|call| (thread, call)));
+        } else if tracee.borrow(survey.libc.gadgets)?
+            && let Some(result) = body(&mut tracee, survey)?
+        {
+            return Ok(Some(result));
+        }
+    }
+    Ok(None)
+}
+
+/// A thread that waits for a lock may be inside the allocator, and a write or a whole read would return short.
+fn may_interrupt((number, [_, second, third, fourth]): Call) -> bool {
+    const CONTENDED: u32 = 2;
+    match number {
+        libc::SYS_futex => match second as i32 {
+            // The hook waits for its launcher in this way.
+            libc::FUTEX_WAIT => false,
+            operation => (operation, third as u32) != (libc::FUTEX_WAIT | libc::FUTEX_PRIVATE_FLAG, CONTENDED),
+        },
+        libc::SYS_write | libc::SYS_writev | libc::SYS_sendto | libc::SYS_sendmsg | libc::SYS_sendmmsg => false,
+        libc::SYS_sendfile | libc::SYS_splice | libc::SYS_close => false,
+        libc::SYS_recvfrom => fourth as i32 & libc::MSG_WAITALL == 0,
+        libc::SYS_recvmsg => third as i32 & libc::MSG_WAITALL == 0,
+        _ => true,
+    }
+}
+
+/// Once interrupted, these wait for their whole timeout again.
+fn forgets_its_timeout(number: i64) -> bool {
+    matches!(number, libc::SYS_epoll_wait | libc::SYS_epoll_pwait | libc::SYS_epoll_pwait2 | libc::SYS_rt_sigtimedwait)
+}
+
+impl Survey {
+    fn of(target: &Target) -> Result<Self, Refusal> {
+        let thread = target.living_thread().ok_or(Refusal::Ended)?;
+        let memory = Memory::open(thread)?;
+        let obstacle = inspect::obstacle_in_code(Path::new(&format!("/proc/{thread}/exe")));
+        if let Some(cause) = obstacle.and_then(Obstacle::refusal) {
+            return Err(Refusal::Obstacle(cause));
+        }
+        let modules: Vec<_> = memory.areas.iter().filter_map(|area| Module::at(area, &memory)).collect();
+        // Any further copy is of another namespace, and was loaded later and so lower.
+        let libc =
+            modules.iter().rfind(|it| is_libc(it)).and_then(|it| Libc::of(it, &memory)).ok_or(Refusal::NoGlibc)?;
+        let hook_entry = match modules.iter().find(|module| is_hook(module)) {
+            Some(hook) if !hook.file_name.ends_with(&*HOOK_NAME) => return Err(Refusal::OtherHook),
+            hook => hook.and_then(|hook| hook.symbol(Request::ENTRY, &memory)),
+        };
+        let pointers = pointers_to_allocator(&modules, &memory);
+        let with_role = |module: Module| {
+            let is_allocator = || module.file_name.contains("malloc") || module.symbol("malloc", &memory).is_some();
+            let role = if is_libc(&module) || is_hook(&module) {
+                Role::System
+            } else if module.file_name.starts_with("ld-") || (module.file_name.contains(".so") && is_allocator()) {
+                Role::Busy
+            } else {
+                Role::Program
+            };
+            Code::new(module, role)
+        };
+        let code = modules.into_iter().map(with_role).collect();
+        Ok(Self { memory, libc, hook_entry, pointers, obstacle, code })
+    }
+}
+
+fn is_libc(module: &Module) -> bool {
+    module.file_name.starts_with("libc.so.")
+}
+
+fn is_hook(module: &Module) -> bool {
+    module.file_name.strip_prefix("memfd:").is_some_and(|name| name.starts_with(HOOK_PREFIX))
+}
+
+/// No relocation shows these. The dynamic linker has some, and so has any library that takes its allocator as a hook.
+fn pointers_to_allocator(modules: &[Module], memory: &Memory) -> Vec<u64> {
+    let modules = || modules.iter().filter(|module| !is_hook(module));
+    let functions = |module: &Module| ["malloc", "calloc", "realloc", "free"].map(|name| module.symbol(name, memory));
+    let functions: Vec<_> = modules().flat_map(functions).flatten().collect();
+    let mut pointers = Vec::new();
+    for segment in modules().flat_map(|module| module.segments(PT_LOAD, PF_W)) {
+        let start = segment.start & !7;
+        let bytes = memory.bytes(start, SEARCHED_BYTES.min((segment.end - start) as usize)).unwrap_or_default();
+        let words = bytes.as_chunks().0.iter().zip((start..).step_by(8));
+        pointers.extend(words.filter(|(word, _)| functions.contains(&u64::from_le_bytes(**word))).map(|(_, at)| at));
+    }
+    pointers
+}
+
+impl Libc {
+    fn of(module: &Module, memory: &Memory) -> Option<Self> {
+        let range = module.segments(PT_LOAD, PF_X).next()?;
+        let code = memory.bytes(range.start, range.size_hint().0).ok()?;
+        let find = |wanted: &[u8]| Some(range.start + code.windows(wanted.len()).position(|it| it == wanted)? as u64);
+        let symbol = |name| module.symbol(name, memory);
+        Some(Self {
+            dlopen: symbol("dlopen")?,
+            dlsym: symbol("dlsym")?,
+            dlerror: symbol("dlerror")?,
+            dladdr: symbol("dladdr")?,
+            errno_location: symbol("__errno_location")?,
+            gadgets: Gadgets { syscall: find(SYSCALL_AND_RETURN)?, signal_return: find(SIGNAL_RETURN)? },
+        })
+    }
+}
