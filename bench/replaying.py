@@ -26,7 +26,7 @@ def time_beside_program(lma_lab: Path, name: str, workload: Workload, rounds: in
     runs = [[run(command, workload.environment).wall for command in commands] for _ in range(rounds)]
     plain, info, replay = (statistics.median(column) for column in zip(*runs, strict=True))
     timed = ask(lma_lab, "compare", trace, "--allocator=glibc", "--idle=0s", "--time=0s")
-    empty = timed["method"]["empty_seconds"]["median"] / timed["allocators"][0]["seconds"]["median"]
+    empty = timed["empty_seconds"]["median"] / timed["allocators"][0]["seconds"]["median"]
     print_row([name, f"{plain:.2f} s", *(f"{ratio:.2f}" for ratio in (info / plain, replay / plain, empty))])
 
 

@@ -6,47 +6,79 @@
 use std::time::Duration;
 
 use lmatrace::{Concurrency, Op, Profile, Trace};
+use strum::{EnumCount, EnumIter, IntoEnumIterator};
 
 /// How far one kind may get ahead, for a share of 1.
 const SLACK: Duration = Duration::from_millis(10);
 /// A kind that is behind may be one that the engine rarely offers.
-const MOST_SKIPS: u32 = 25;
+const MOST_SKIPS: u32 = 40;
 
-#[derive(Clone, Copy, Debug)]
+pub const LONG_EVENTS: usize = 12_000;
+/// Races at a first call or a thread's start have one chance a run, so they need many short runs.
+const BRIEF_EVENTS: usize = 120;
+
+#[derive(Clone, Copy, Debug, EnumCount, EnumIter)]
 pub enum Class {
     Plain,
+    Long,
     Cycles,
+    ThreadedCycles,
     Faults,
     Sweeps,
     Threads,
+    BriefThreads,
     Controlled,
+    BriefControlled,
 }
 
 impl Class {
     pub fn of(trace: &Trace) -> Self {
         let has = |is_wanted: fn(&lmatrace::Event) -> bool| trace.events.iter().any(is_wanted);
+        let (is_threaded, is_brief) = (has(|event| event.thread != 0), trace.events.len() <= BRIEF_EVENTS);
+        let is_cycle = has(|event| matches!(event.op, Op::Snapshot));
         match trace.header.concurrency {
             // A collector's threads take turns, so they cost no more and have no races to find.
             _ if trace.header.profile == Profile::Collector => Class::Plain,
             _ if has(|event| event.op.injects()) => Class::Faults,
+            Concurrency::Controlled if is_brief => Class::BriefControlled,
             Concurrency::Controlled => Class::Controlled,
-            _ if has(|event| matches!(event.op, Op::Snapshot)) => Class::Cycles,
-            _ if has(|event| event.thread != 0) => Class::Threads,
+            _ if is_cycle && is_threaded => Class::ThreadedCycles,
+            _ if is_cycle => Class::Cycles,
+            _ if is_threaded && is_brief => Class::BriefThreads,
+            _ if is_threaded => Class::Threads,
+            _ if trace.events.len() >= LONG_EVENTS => Class::Long,
             _ => Class::Plain,
+        }
+    }
+
+    fn share(self, is_controlled: bool) -> u32 {
+        match self {
+            Class::Plain => 20,
+            Class::Long => 6,
+            Class::Cycles => 9,
+            Class::ThreadedCycles => 12,
+            Class::Faults => 10,
+            Class::Sweeps => 3,
+            Class::Threads if is_controlled => 6,
+            Class::Threads => 30,
+            Class::BriefThreads if is_controlled => 1,
+            Class::BriefThreads => 4,
+            Class::Controlled => 23,
+            Class::BriefControlled => 10,
         }
     }
 }
 
 pub struct Balance {
-    shares: [u32; 6],
-    spent: [Duration; 6],
+    shares: Vec<u32>,
+    spent: [Duration; Class::COUNT],
     skips: u32,
 }
 
 impl Balance {
     pub fn new(is_controlled: bool) -> Self {
-        let (threads, controlled) = if is_controlled { (8, 34) } else { (34, 0) };
-        Self { shares: [26, 20, 10, 3, threads, controlled], spent: Default::default(), skips: 0 }
+        let shares = Class::iter().map(|class| class.share(is_controlled)).collect();
+        Self { shares, spent: Default::default(), skips: 0 }
     }
 
     pub fn is_ahead(&self, class: Class) -> bool {
@@ -79,6 +111,6 @@ mod tests {
             }
         }
         let ratio = balance.spent[Class::Cycles as usize].div_duration_f64(balance.spent[Class::Plain as usize]);
-        assert!((ratio - 20.0 / 26.0).abs() < 0.02, "{ratio}");
+        assert!((ratio - 9.0 / 20.0).abs() < 0.02, "{ratio}");
     }
 }

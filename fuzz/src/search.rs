@@ -15,7 +15,7 @@ use lma_replayer::{Candidate, Contract, Exploration, Finding, Kind, Observed, Op
 use lmatrace::{Concurrency, Op, Reader, Trace};
 use serde::{Deserialize, Serialize};
 
-use crate::balance::{Balance, Class};
+use crate::balance::{Balance, Class, LONG_EVENTS};
 use crate::generate::{Generator, Scope};
 use crate::recipe::Recipe;
 use crate::terrain::Terrain;
@@ -29,6 +29,8 @@ const SPLICE_CALLS: usize = 200_000;
 /// A sweep replays its trace some fifty times, so only traces this quick get one.
 const SWEPT_WITHIN: Duration = Duration::from_millis(15);
 const SWEEP_TIME: Duration = Duration::from_millis(400);
+/// On an allocator that walks its lists, one long trace could take the whole search.
+const LONG_RUN_TIME: Duration = Duration::from_secs(2);
 
 /// All that an engine's process needs to know.
 #[derive(Clone, Serialize, Deserialize)]
@@ -222,13 +224,14 @@ impl Search {
             return Ok(None);
         }
         // Two or three preemptions are wasted on a long trace.
-        Ok(Some(if trace.events.len() < 60 && rng.u8(..4) == 0 {
-            let points = self.run(0, trace, None)?.points();
-            Exploration::Pct { seed: rng.u64(..), depth: rng.u32(2..=4), points }
-        } else if rng.u8(..4) == 0 {
-            Exploration::Swaps { seed: rng.u64(..) }
-        } else {
-            Exploration::Sites { seed: rng.u64(..), one_in: 2 << rng.u32(..4) }
+        let (is_short, seed, one_in) = (trace.events.len() < 60, rng.u64(..), 2 << rng.u32(..4));
+        Ok(Some(match rng.u8(..8) {
+            0 if is_short => {
+                Exploration::Pct { seed, depth: rng.u32(2..=4), points: self.run(0, trace, None)?.points() }
+            }
+            0 | 1 if !is_short => Exploration::Swaps { seed },
+            1..=3 => Exploration::Convoys { seed, one_in },
+            _ => Exploration::Sites { seed, one_in },
         }))
     }
 
@@ -238,11 +241,12 @@ impl Search {
         let has_cycle = trace.events.iter().any(|event| matches!(event.op, Op::Snapshot));
         let is_hasty = has_cycle || seen.keys().any(|signature| signature.starts_with(&Kind::Hang.to_string()));
         let whole = Some(if trace.header.seed % 8 == 7 { THOROUGH_BYTES } else { LIGHT_BYTES });
-        let run =
-            replayer.observe(trace, Watch { exploration, ignored: ignored.clone(), whole, shift: 0, is_hasty })?;
+        let deadline = (trace.events.len() >= LONG_EVENTS).then(|| Instant::now() + LONG_RUN_TIME);
+        let watch = Watch { exploration, ignored: ignored.clone(), whole, shift: 0, is_hasty, deadline };
+        let run = replayer.observe(trace, watch)?;
         let verdict = &run.verdict;
-        let never_fired = verdict.status == Status::Incomplete;
-        if verdict.status.exit_code() == 3 && !never_fired {
+        // An incomplete run has checked its calls all the same.
+        if verdict.status.exit_code() == 3 && verdict.status != Status::Incomplete {
             self.counts.inconclusive += 1;
             self.trouble.clone_from(&verdict.reason);
             return Ok(run);

@@ -1,5 +1,7 @@
 //! What a search can ask of a replay, and learn from it, beyond the verdict.
 
+use std::time::Instant;
+
 use lmatrace::{Event, Op, Trace};
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +19,8 @@ pub struct Watch {
     pub shift: u8,
     /// Hangs and leaks are declared on little evidence. Such a verdict is a guess, to be confirmed without haste.
     pub is_hasty: bool,
+    /// A run that is still getting on by then ends as incomplete.
+    pub deadline: Option<Instant>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -29,7 +33,9 @@ pub enum Exploration {
     Sites { seed: u64, one_in: u32 },
     /// The same at every compare-and-swap and nowhere else, for races in lock-free code that take several threads.
     Swaps { seed: u64 },
-    /// The same at these sites only.
+    /// Stops a thread at such a site, and the next one that comes by a little further on.
+    Convoys { seed: u64, one_in: u32 },
+    /// Preempts again and again at these sites only.
     Focus { seed: u64, sites: Vec<u32> },
     /// The trace's own preemptions, whose `point`s are landmarks.
     Landmarks,

@@ -36,7 +36,7 @@ impl Default for Options {
 
 impl Options {
     pub(crate) fn limits(&self) -> Limits {
-        Limits { stall: self.timeout, memory: self.memory }
+        Limits { stall: self.timeout, memory: self.memory, deadline: None }
     }
 }
 

@@ -6,7 +6,7 @@ use lmatrace::Op;
 
 use super::{Shape, Stage, magnitude, threads};
 
-pub const SHAPES: &[(u32, Shape)] = &[(3, few_calls), (1, wave)];
+pub const SHAPES: &[(u32, Shape)] = &[(4, few_calls), (2, resize_steps), (2, wave)];
 pub const THREADED_SHAPES: &[(u32, Shape)] = &[(1, hand_over), (2, thread_lives)];
 
 impl Stage<'_> {
@@ -27,6 +27,21 @@ fn few_calls(stage: &mut Stage<'_>) {
             (0..stage.rng.usize(..=6)).for_each(|_| stage.churn_once(&mut objects, count, 200));
             stage.free_all(objects);
         });
+    }
+}
+
+/// A block is resized by each power of two, since one of them is the unit in which the heap splits and joins.
+fn resize_steps(stage: &mut Stage<'_>) {
+    for _ in 0..3 {
+        stage.requests.shift();
+        let (size, shrinks) = (stage.requests.size().min(4 << 20), stage.rng.u8(..3) > 0);
+        for step in (3..size.max(1).ilog2()).rev().take(8).map(|shift| 1 << shift) {
+            stage.steadily(|stage| {
+                let Some(mut live) = stage.trace.create(Op::malloc(0, size)) else { return };
+                stage.trace.resize(&mut live, if shrinks { size - step } else { size + step }, false);
+                stage.trace.free(live);
+            });
+        }
     }
 }
 

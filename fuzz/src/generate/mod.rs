@@ -3,6 +3,7 @@
 mod builder;
 mod cycles;
 pub mod graph;
+mod marathons;
 mod requests;
 mod shapes;
 mod threads;
@@ -65,6 +66,7 @@ fn magnitude(fraction: f64, most: u64) -> u64 {
 #[derive(Clone, Copy, PartialEq)]
 enum Theme {
     Calls,
+    Marathon,
     Cycles,
     Faults,
 }
@@ -84,7 +86,8 @@ impl Generator {
         let (theme, is_threaded) = weighted(
             head.mode,
             &[
-                (22, (Theme::Calls, false)),
+                (21, (Theme::Calls, false)),
+                (1, (Theme::Marathon, false)),
                 (24 * threads, (Theme::Calls, true)),
                 (3 * cycles, (Theme::Cycles, false)),
                 (3 * cycles * threads, (Theme::Cycles, true)),
@@ -110,6 +113,7 @@ impl Generator {
         let concurrency = if is_threaded { weighted(head.schedule, &schedulers) } else { Concurrency::Free };
         let most = match concurrency {
             _ if theme == Theme::Cycles => 600,
+            _ if theme == Theme::Marathon => 30_000,
             // Each switch of threads is a system call.
             Concurrency::Serial | Concurrency::Controlled => {
                 weighted(head.length, &[(2, 6), (4, 40), (4, 300), (1, 1200)])
@@ -122,8 +126,13 @@ impl Generator {
 
         let team = if is_threaded { weighted(head.threads, &[(6, 2), (6, 3), (3, 4), (1, 8)]) } else { 1 };
         let mut trace = Builder::new(self, concurrency, head.seed.into(), team, most * 8 + 200);
-        // Memory that earlier phases left idle would soak up a leak.
-        for (index, &phase) in phases.iter().enumerate().take(if theme == Theme::Cycles { 3 } else { phases.len() }) {
+        let most_phases = match theme {
+            Theme::Marathon => 1,
+            // Memory that earlier phases left idle would soak up a leak.
+            Theme::Cycles => 3,
+            _ => phases.len(),
+        };
+        for (index, &phase) in phases.iter().enumerate().take(most_phases) {
             let mut rng = Rng::with_seed(phase.seed.into());
             let requests = Requests::new(self, phase, head.palette, rng.fork());
             let count = magnitude((f64::from(phase.count) / 255.0).sqrt(), most as u64) as usize;
@@ -132,7 +141,7 @@ impl Generator {
             stage.trace.take_turn(phase.thread.into());
             match theme {
                 Theme::Calls => stage.prelude(),
-                Theme::Cycles => {}
+                Theme::Marathon | Theme::Cycles => {}
                 Theme::Faults => stage.inject(is_threaded, index == 0),
             }
             // Threads race only where they meet, and that is mostly within one class.
@@ -140,6 +149,7 @@ impl Generator {
                 stage.requests.keep_to_one_size();
             }
             let shapes = match theme {
+                Theme::Marathon => marathons::SHAPES,
                 Theme::Cycles if is_threaded => cycles::THREADED_SHAPES,
                 Theme::Cycles => cycles::SHAPES,
                 _ if is_threaded && phase.thread >= 40 => threads::SHAPES,

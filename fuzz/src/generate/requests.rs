@@ -49,12 +49,14 @@ pub struct Requests<'a> {
     palette: u16,
     base: u64,
     drawn: usize,
+    /// For sizes and alignments.
+    pub ceiling: u64,
     rng: Rng,
 }
 
 impl<'a> Requests<'a> {
     pub fn new(generator: &'a Generator, phase: Phase, palette: u16, rng: Rng) -> Self {
-        let mut requests = Self { generator, phase, palette, base: 0, drawn: 0, rng };
+        let mut requests = Self { generator, phase, palette, base: 0, drawn: 0, ceiling: u64::MAX, rng };
         requests.base = requests.draw(requests.kind(), phase.size);
         requests
     }
@@ -68,6 +70,13 @@ impl<'a> Requests<'a> {
 
     pub fn keep_to_one_size(&mut self) {
         (self.phase.spread, self.phase.entry) = (0, 0);
+    }
+
+    pub fn keep_below(&mut self, ceiling: u64) {
+        self.ceiling = ceiling;
+        if self.base > ceiling {
+            self.base = magnitude(self.rng.f64().sqrt(), ceiling);
+        }
     }
 
     /// From now on, each request is of another class.
@@ -119,6 +128,11 @@ impl<'a> Requests<'a> {
     }
 
     pub fn size(&mut self) -> u64 {
+        let size = self.spread();
+        if size > self.ceiling { magnitude(self.rng.f64().sqrt(), self.ceiling) } else { size }
+    }
+
+    fn spread(&mut self) -> u64 {
         use Spread::*;
         self.drawn += 1;
         match weighted(
@@ -160,7 +174,7 @@ impl<'a> Requests<'a> {
             (3, size.max(1).ilog2().min(24) as u8),
             (1, byte / 2 % 3),
         ];
-        1 << weighted(byte, &shifts)
+        1 << u32::from(weighted(byte, &shifts)).min(self.ceiling.ilog2())
     }
 
     /// A request of the phase's kind. Its object is for the builder to fill in.

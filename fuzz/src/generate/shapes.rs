@@ -61,7 +61,8 @@ impl Stage<'_> {
             5 => self.requests.near(size),
             _ => self.requests.size(),
         };
-        if new == 0 || new > (64 << 20).max(size) { self.requests.size().max(1) } else { new }
+        let most = (64 << 20).max(size).min(self.requests.ceiling);
+        if (1..=most).contains(&new) { new } else { self.requests.size().max(1) }
     }
 
     /// One random call on `objects`, which keeps their number near `target`.

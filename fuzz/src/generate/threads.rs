@@ -139,6 +139,9 @@ pub fn generations(stage: &mut Stage<'_>, most: u64, widest: u64) -> Vec<Live> {
     let lives = magnitude(stage.rng.f64(), most) as usize;
     let (width, work) = (magnitude(stage.rng.f64(), widest) as usize, stage.count.div_ceil(lives));
     for _ in 0..lives {
+        if !stage.trace.has_room() {
+            break;
+        }
         let mut crew: Vec<_> = (0..width).map(|_| (stage.trace.spawn(), Vec::new())).collect();
         for (thread, objects) in &mut crew {
             stage.trace.thread = *thread;
@@ -170,7 +173,7 @@ pub fn generations(stage: &mut Stage<'_>, most: u64, widest: u64) -> Vec<Live> {
 }
 
 fn short_lives(stage: &mut Stage<'_>) {
-    let orphans = generations(stage, 24, 10);
+    let orphans = generations(stage, stage.count.min(24) as u64, (stage.count + 1).min(10) as u64);
     stage.trace.pool.extend(orphans);
 }
 

@@ -29,7 +29,7 @@ pub fn minimize(problem: &mut Problem<'_>) {
         if problem.best().header.profile == lmatrace::Profile::Collector {
             [graph::plain_events, graph::merge_objects, graph::trade].iter().for_each(|pass| pass(problem));
         } else {
-            for last_resort in [merge::scale, threads::idle_main, merge::shake] {
+            for last_resort in [merge::scale, threads::deal_out, threads::idle_main, merge::shake] {
                 if problem.cost() == before {
                     last_resort(problem);
                 }

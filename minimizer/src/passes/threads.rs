@@ -86,3 +86,27 @@ pub fn merge(problem: &mut Problem<'_>) {
         .collect();
     problem.each_of(&pairs, |trace, &(from, to)| reassign(trace, |thread| thread == from, to));
 }
+
+/// Shares one thread's calls among the others at random, where no single one of them can take them all.
+pub fn deal_out(problem: &mut Problem<'_>) {
+    const DEALS: u64 = 24;
+    const MOST_EVENTS: usize = 100;
+    let threads = threads(problem.best());
+    if !(3..=MOST_PAIRED).contains(&threads.len()) || problem.best().events.len() > MOST_EVENTS || problem.is_flaky() {
+        return;
+    }
+    let deals: Vec<_> = (0..DEALS).flat_map(|seed| threads.iter().map(move |&from| (seed, from))).collect();
+    problem.first_of(&deals, |trace, &(seed, from)| {
+        let (mut random, mut to) = (fastrand::Rng::with_seed(seed), from);
+        trace.events.retain(|event| event.thread != from || !matches!(event.op, Op::Attach | Op::Detach));
+        // Backwards, so that a preemption goes with its call.
+        for event in trace.events.iter_mut().rev().filter(|event| event.thread == from) {
+            let moves_on = !matches!(event.op, Op::Preempt { .. }) && random.u64(..=seed % 4) == 0;
+            if moves_on || to == from {
+                let others: Vec<_> = threads.iter().filter(|&&thread| thread != from).collect();
+                to = *others[random.usize(..others.len())];
+            }
+            event.thread = to;
+        }
+    });
+}

@@ -196,6 +196,7 @@ impl<'a> Session<'a> {
         let idle = self.pool.lock().expect("nothing panics under it").pop();
         let mut supervisor = idle.map_or_else(|| Supervisor::new(candidate, self.options.limits()), Ok)?;
         supervisor.limits.stall = if self.is_hasty() { HASTY_STALL } else { self.options.timeout };
+        supervisor.limits.deadline = self.watch.as_ref().and_then(|watch| watch.deadline);
         let settings = oracle::Settings {
             seed: self.header.seed,
             whole: self

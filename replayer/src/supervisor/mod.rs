@@ -7,7 +7,7 @@ mod symbols;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{self, Pid, Signal};
 
@@ -27,6 +27,8 @@ pub struct Limits {
     pub stall: Duration,
     /// Resident bytes, the lab's own share included.
     pub memory: u64,
+    /// When to give up on a worker that is getting on, but slowly.
+    pub deadline: Option<Instant>,
 }
 
 /// Why a job ended early.
@@ -159,6 +161,9 @@ impl Supervisor {
                         if is_still { still_ticks + u32::from(!self.is_starved(&mut processor_time)) } else { 0 };
                     if TICK * still_ticks >= self.limits.stall {
                         return Err(self.hang());
+                    }
+                    if !is_still && self.limits.deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                        return Err(Stop::Other(Status::Incomplete, "it took too long for a search".into()));
                     }
                 }
             }

@@ -2,11 +2,12 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use fastrand::Rng;
 use lmatrace::ThreadId;
 
+use super::convoy::Convoy;
 use super::points::Point;
 use crate::Exploration;
 
@@ -29,6 +30,8 @@ pub struct Chooser {
     /// For probabilistic concurrency testing: the points at which a thread drops below all others.
     changes: Vec<u64>,
     seen: AtomicU64,
+    follows_atomic: AtomicBool,
+    convoy: Mutex<Convoy>,
     random: Mutex<Rng>,
 }
 
@@ -36,6 +39,7 @@ pub fn choose_by(exploration: Exploration) {
     let mut random = Rng::with_seed(match exploration {
         Exploration::Pct { seed, .. }
         | Exploration::Sites { seed, .. }
+        | Exploration::Convoys { seed, .. }
         | Exploration::Swaps { seed }
         | Exploration::Focus { seed, .. } => seed,
         Exploration::Landmarks => 0,
@@ -44,18 +48,20 @@ pub fn choose_by(exploration: Exploration) {
         Exploration::Pct { depth, points, .. } => (1..depth).map(|_| random.u64(..points.max(1))).collect(),
         _ => Vec::new(),
     };
-    CHOOSER.get_or_init(|| Chooser { exploration, changes, seen: AtomicU64::new(0), random: Mutex::new(random) });
+    let (seen, follows_atomic, convoy) = Default::default();
+    CHOOSER.get_or_init(|| Chooser { exploration, changes, seen, follows_atomic, convoy, random: Mutex::new(random) });
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().expect("a panic ends the worker")
 }
 
 fn entry<T>(table: &[T], key: usize) -> &T {
     &table[(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40) % table.len()]
 }
 
-/// How many times less likely than an atomic this point is to be part of a race.
-fn dullness(seed: u64, thread: ThreadId, point: Point, site: u32, address: usize) -> u32 {
-    if !matches!(point, Point::Read | Point::Write) {
-        return 1;
-    }
+/// How many times less likely than an atomic this plain access is to be part of a race.
+fn dullness(seed: u64, thread: ThreadId, site: u32, address: usize) -> u32 {
     let (is_shared, touched_by) = (entry(&IS_SHARED, site as usize), entry(&TOUCHED_BY, address / 8));
     let me = (thread % 255) as u8 + 1;
     if ![0, me].contains(&touched_by.load(Relaxed)) {
@@ -77,15 +83,28 @@ impl Chooser {
         planned: [u32; 2],
     ) -> Option<u32> {
         let site = landmark >> 8;
+        let is_among = |seed: u64, one_in: u32| {
+            let is_plain = matches!(point, Point::Read | Point::Write);
+            let dullness = if is_plain { dullness(seed, thread, site, address) } else { 1 };
+            // What an atomic has just published may not be ready yet.
+            let follows_atomic = self.follows_atomic.swap(!is_plain, Relaxed);
+            Rng::with_seed(seed ^ u64::from(site) << 20).u32(..one_in * if follows_atomic { 1 } else { dullness }) == 0
+        };
         let is_chosen = match &self.exploration {
             Exploration::Landmarks => return (landmark == planned[0]).then_some(planned[1]),
             Exploration::Pct { .. } => {
                 return self.changes.contains(&self.seen.fetch_add(1, Relaxed)).then_some(FOR_GOOD);
             }
-            Exploration::Sites { seed, one_in } => {
-                Rng::with_seed(seed ^ u64::from(site) << 20)
-                    .u32(..one_in * dullness(*seed, thread, point, site, address))
-                    == 0
+            Exploration::Sites { seed, one_in } => is_among(*seed, *one_in),
+            Exploration::Convoys { seed, one_in } => {
+                let is_chosen = is_among(*seed, *one_in);
+                let may_start = || is_chosen && self.draw(point, site).is_some();
+                let lead = || {
+                    let mut random = lock(&self.random);
+                    let most = 2 << random.u32(..5);
+                    random.u32(..most)
+                };
+                return lock(&self.convoy).pass(thread, site, may_start, lead).then_some(FOR_GOOD);
             }
             Exploration::Swaps { .. } => point == Point::CompareAndSwap,
             Exploration::Focus { sites, .. } => sites.contains(&site),
@@ -97,12 +116,15 @@ impl Chooser {
     pub fn recurrences(&self, point: Point, events: u32) -> Option<u32> {
         let is_watched = point == Point::CompareAndSwap
             && events == FOR_GOOD
-            && !matches!(self.exploration, Exploration::Pct { .. } | Exploration::Landmarks);
-        is_watched.then(|| self.random.lock().expect("a panic ends the worker").u32(1..=3))
+            && !matches!(
+                self.exploration,
+                Exploration::Pct { .. } | Exploration::Convoys { .. } | Exploration::Landmarks
+            );
+        is_watched.then(|| lock(&self.random).u32(1..=3))
     }
 
     fn draw(&self, point: Point, site: u32) -> Option<u32> {
-        let (uses, mut random) = (entry(&USES, site as usize), self.random.lock().expect("a panic ends the worker"));
+        let (uses, mut random) = (entry(&USES, site as usize), lock(&self.random));
         if random.u32(..2 + uses.load(Relaxed) / if point == Point::CompareAndSwap { 64 } else { 8 }) != 0 {
             return None;
         }

@@ -4,6 +4,7 @@
 //! schedule means the same in every run.
 
 mod chooser;
+mod convoy;
 mod plan;
 mod points;
 mod recurrence;
