@@ -12,6 +12,8 @@ use crate::search::LIGHT_BYTES;
 
 /// Spent on making a race show, and again on measuring its rate.
 const RACE_PATIENCE: Duration = Duration::from_millis(1500);
+/// A leak can make an allocator ever slower, and its proof must not hold up the other findings.
+const PROOF_TIME: Duration = Duration::from_secs(45);
 /// Random schedules that each edit of a controlled trace gets, in one round of reduction after another.
 const RESCHEDULES: [u64; 3] = [0, 6, 40];
 /// A finding of this few calls is not worth more effort.
@@ -80,8 +82,44 @@ pub fn reduce(replayer: &Replayer, trace: &Trace, go_on: &(dyn Fn(&Trace) -> boo
     confirm(replayer, trace, &[], |_| true).map(|confirmed| confirmed.reduce(replayer, go_on))
 }
 
+/// Proves a leak that a hasty run has suspected. That takes thousands of rounds, so they are first made short, for as
+/// long as `go_on` says.
+pub fn prove_leak(
+    replayer: &Replayer,
+    trace: &Trace,
+    ignored: &[String],
+    go_on: &(dyn Fn(&Trace) -> bool + Sync),
+) -> Option<Reduced> {
+    let leak_in = |trace: &Trace, watch: Watch| {
+        let finding = replayer.ignoring(ignored).observe(trace, watch).ok()?.verdict.finding?;
+        let rate = Rate { failures: 1, runs: 1 };
+        (finding.kind == Kind::Leak).then(|| Reduced { trace: trace.clone(), finding, rate, ignored: ignored.to_vec() })
+    };
+    let suspected = leak_in(trace, Watch { whole: Some(LIGHT_BYTES), is_hasty: true, ..Watch::default() });
+    // The reduction may have slid from a leak to a cache.
+    let shrunk = suspected.map(|suspected| suspected.shrink(replayer, go_on));
+    let mut traces = shrunk.iter().filter(|shrunk| shrunk.events != trace.events).chain([trace]);
+    traces.find_map(|trace| leak_in(trace, Watch { deadline: Some(Instant::now() + PROOF_TIME), ..Watch::default() }))
+}
+
 impl Reduced {
     pub(crate) fn reduce(self, replayer: &Replayer, go_on: &(dyn Fn(&Trace) -> bool + Sync)) -> Self {
+        let best = self.shrink(replayer, go_on);
+        // Contents depend on ids, so even renumbering needs confirming.
+        let mut renumbered = best.clone();
+        renumbered.renumber();
+        let mut choices = vec![(&renumbered, &[][..]), (&renumbered, &self.ignored), (&best, &self.ignored)];
+        choices.dedup();
+        let is_same = |finding: &Finding| finding.signature == self.finding.signature;
+        choices
+            .into_iter()
+            .take_while(|&choice| choice != (&self.trace, &self.ignored))
+            .find_map(|(trace, ignored)| confirm(replayer, trace, ignored, is_same))
+            .unwrap_or(self.clone())
+    }
+
+    /// The result is not confirmed.
+    fn shrink(&self, replayer: &Replayer, go_on: &(dyn Fn(&Trace) -> bool + Sync)) -> Trace {
         let signature = &self.finding.signature;
         let is_same = |finding: &Finding| finding.signature == *signature;
         // Haste makes hangs and leaks quick to reduce, and can mislead. The result is confirmed without it.
@@ -91,7 +129,7 @@ impl Reduced {
             replayer.observe(trace, watch).ok().filter(|run| run.verdict.finding.as_ref().is_some_and(is_same))
         };
         // Light checks are several times as fast. They are too coarse to follow damage to contents as blocks shrink.
-        if self.finding.first_differing_byte.is_none() && self.finding.kind != Kind::Leak {
+        if self.finding.first_differing_byte.is_none() {
             watch.whole = Some(LIGHT_BYTES)
                 .filter(|&light| failing(&self.trace, Watch { whole: Some(light), ..watch.clone() }).is_some());
         }
@@ -128,22 +166,15 @@ impl Reduced {
         for tries in RESCHEDULES {
             let test = |trace: &Trace| test(trace, tries);
             let mut problem = Problem::new(best, place, rate, &test, &go_on);
+            // With the smallest sizes, a leak would take the most rounds to show.
+            problem.keeps_numbers = self.finding.kind == Kind::Leak;
             lma_minimizer::minimize(&mut problem);
             (best, place) = (problem.best().clone(), problem.failure().clone());
             if best.header.concurrency != Concurrency::Controlled || best.calls() <= SHORT_ENOUGH {
                 break;
             }
         }
-
-        // Contents depend on ids, so even renumbering needs confirming.
-        let mut renumbered = best.clone();
-        renumbered.renumber();
-        let mut choices = vec![(&renumbered, &[][..]), (&renumbered, &self.ignored), (&best, &self.ignored)];
-        choices.dedup();
-        choices
-            .into_iter()
-            .find_map(|(trace, ignored)| confirm(replayer, trace, ignored, is_same))
-            .unwrap_or(self.clone())
+        best
     }
 
     pub fn is_flaky(&self) -> bool {

@@ -230,7 +230,7 @@ impl Search {
                 Exploration::Pct { seed, depth: rng.u32(2..=4), points: self.run(0, trace, None)?.points() }
             }
             0 | 1 if !is_short => Exploration::Swaps { seed },
-            1..=3 => Exploration::Convoys { seed, one_in },
+            1..=3 => Exploration::Convoys { seed, one_in: 8 << rng.u32(..7) },
             _ => Exploration::Sites { seed, one_in },
         }))
     }

@@ -246,10 +246,11 @@ fn work_off(
                 }
             }
         }
+        let is_unfinished = triage.unfinished.take().map(|sample| samples.push(sample)).is_some();
         let is_full = triage.known.len() >= max_findings;
         if is_full && !is_enough.swap(true, Relaxed) {
-            // Time for one more try at a shorter trace.
-            deadline = Some(Instant::now() + REDUCTION / 2);
+            // Time to finish the reduction, or for one more try at a shorter trace.
+            deadline = Some(Instant::now() + if is_unfinished { GRACE } else { REDUCTION / 2 });
         }
         let is_late = observer.is_cancelled() || deadline.is_some_and(|deadline| Instant::now() > deadline);
         // A signature that has had no chance yet gets one however late it is, so that no finding is lost.

@@ -9,7 +9,7 @@ use lma_replayer::{Finding, Kind, Replayer};
 use lmatrace::Trace;
 use serde::Serialize;
 
-use crate::reduce::{SHORT_ENOUGH, confirm, needs_luck};
+use crate::reduce::{SHORT_ENOUGH, confirm, needs_luck, prove_leak};
 use crate::{Reported, save_finding};
 
 /// The most time for one reduction.
@@ -17,6 +17,8 @@ pub const REDUCTION: Duration = Duration::from_secs(8);
 const MOST_REDUCTIONS: u32 = 5;
 /// A signature that has failed to reproduce this often is not tried again.
 const MOST_MISSES: usize = 8;
+/// After this many wrong guesses at a leak, the next is probably a cache too, and not worth reducing first.
+const MOST_FALSE_GUESSES: u32 = 3;
 
 pub struct Sample {
     /// An index into the candidates.
@@ -75,11 +77,15 @@ pub struct Triage<'a> {
     pub known: Vec<Known>,
     pub costs: Vec<Cost>,
     misses: Vec<(usize, Unconfirmed)>,
+    false_guesses: u32,
+    /// What was left when the latest reduction ran out of time.
+    pub unfinished: Option<Sample>,
 }
 
 impl<'a> Triage<'a> {
     pub fn new(replayers: &'a [Replayer], corpus: &'a Corpus, out: &'a Path) -> Self {
-        Self { replayers, corpus, out, start: Instant::now(), known: Vec::new(), costs: Vec::new(), misses: Vec::new() }
+        let (known, costs, misses) = Default::default();
+        Self { replayers, corpus, out, start: Instant::now(), known, costs, misses, false_guesses: 0, unfinished: None }
     }
 
     fn position(&self, side: usize, signature: &str) -> Option<usize> {
@@ -115,8 +121,20 @@ impl<'a> Triage<'a> {
         let is_wanted = |finding: &Finding| {
             finding.signature == sample.signature || self.position(sample.side, &finding.signature).is_none()
         };
-        let Some(confirmed) = confirm(replayer, &sample.trace, &sample.ignored, is_wanted) else {
-            if !sample.is_guess() {
+        let within = |time: Duration| {
+            let deadline = Instant::now() + time;
+            move |_: &Trace| Instant::now() < deadline && go_on()
+        };
+        let confirmed = if sample.is_guess() {
+            let time = if self.false_guesses < MOST_FALSE_GUESSES { budget / 2 } else { Duration::ZERO };
+            prove_leak(replayer, &sample.trace, &sample.ignored, &within(time))
+        } else {
+            confirm(replayer, &sample.trace, &sample.ignored, is_wanted)
+        };
+        let Some(confirmed) = confirmed else {
+            if sample.is_guess() {
+                self.false_guesses += 1;
+            } else {
                 self.miss(sample)?;
             }
             return Ok(None);
@@ -131,8 +149,14 @@ impl<'a> Triage<'a> {
 
         let found_after =
             earlier.map_or(Some(self.start.elapsed().as_secs_f64()), |index| self.known[index].reported.found_after);
-        let deadline = Instant::now() + budget;
-        let reduced = confirmed.reduce(replayer, &|_| Instant::now() < deadline && go_on());
+        let (calls, start) = (confirmed.trace.calls(), Instant::now());
+        let reduced = confirmed.reduce(replayer, &within(budget));
+        self.unfinished = (start.elapsed() > budget && reduced.trace.calls() < calls).then(|| Sample {
+            side: sample.side,
+            signature: reduced.finding.signature.clone(),
+            ignored: reduced.ignored.clone(),
+            trace: reduced.trace.clone(),
+        });
         if let Some(known) = earlier.map(|index| &mut self.known[index]) {
             known.reductions += 1;
             let was_flaky = known.reported.reproduced < known.reported.runs;

@@ -40,6 +40,8 @@ pub struct Problem<'a> {
     failure: Failure,
     /// How many runs a proposal gets. More than one for a failure that shows only sometimes.
     tries: u32,
+    /// Numbers are not lowered for their own sake.
+    pub keeps_numbers: bool,
     rejected: Mutex<HashSet<u64>>,
     runs: AtomicU64,
 }
@@ -57,7 +59,17 @@ impl<'a> Problem<'a> {
             if rate.failures == rate.runs { 1 } else { (6 * rate.runs / rate.failures.max(1)).clamp(10, MAX_TRIES) };
         trace.header.origin = Origin::Reduced;
         let (rejected, runs) = Default::default();
-        Self { test, go_on, best_cost: Cost::of(&trace), best: trace, failure, tries, rejected, runs }
+        Self {
+            test,
+            go_on,
+            best_cost: Cost::of(&trace),
+            best: trace,
+            failure,
+            tries,
+            keeps_numbers: false,
+            rejected,
+            runs,
+        }
     }
 
     pub fn best(&self) -> &Trace {

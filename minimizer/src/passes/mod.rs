@@ -12,6 +12,7 @@ use crate::Problem;
 pub fn minimize(problem: &mut Problem<'_>) {
     let coarse = [
         remove::beyond_failure,
+        remove::earlier_phases,
         remove::bystanders,
         threads::serialise,
         threads::preemptions,
@@ -21,7 +22,10 @@ pub fn minimize(problem: &mut Problem<'_>) {
         simplify::all_calls,
     ];
     let bulk = [remove::objects, remove::events, remove::shapes, threads::merge, merge::halve_and_double];
-    let fine = [merge::reallocs, merge::neighbours, simplify::each_call, simplify::shared_sizes, simplify::numbers];
+    let mut fine = vec![merge::reallocs, merge::neighbours, simplify::each_call];
+    if !problem.keeps_numbers {
+        fine.extend([simplify::shared_sizes, simplify::numbers]);
+    }
     coarse.iter().for_each(|pass| pass(problem));
     loop {
         let before = problem.cost();

@@ -18,6 +18,19 @@ pub fn beyond_failure(problem: &mut Problem<'_>) {
     problem.attempt(|trace| trace.events.retain(|event| event.process == process && !event.op.is_process_wide()));
 }
 
+/// Guesses that the phase which ends in the failure is enough, as a steady cycle is.
+pub fn earlier_phases(problem: &mut Problem<'_>) {
+    let Some(failed) = problem.failure().event else { return };
+    problem.attempt(|trace| {
+        let mut before = trace.events.iter().take((failed as usize).saturating_sub(1));
+        if let Some(start @ 1..) = before.rposition(|event| event.op.is_barrier()) {
+            // The first thread is the main one.
+            let kept = usize::from(matches!(trace.events[0].op, Op::Attach));
+            trace.events.drain(kept..start);
+        }
+    });
+}
+
 /// Guesses that the objects in the finding are enough, alone or with those of like size.
 pub fn bystanders(problem: &mut Problem<'_>) {
     let named = problem.failure().objects.clone();

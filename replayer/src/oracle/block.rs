@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use lmatrace::{ObjectId, Pattern};
 
 use super::payload::{self, Difference, Payload};
+use crate::mapping::PAGE;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
@@ -68,6 +69,14 @@ impl Block {
         fill(0..self.size.min(whole));
         if self.size > whole {
             payload::samples(self.size, whole).for_each(fill);
+        }
+    }
+
+    /// Writes a byte to each page of `part`, before a `fill`.
+    pub fn touch(&self, part: Range<usize>) {
+        for offset in (part.start..part.end.min(self.size)).step_by(PAGE) {
+            // SAFETY: as in `fill`.
+            unsafe { ((self.address + offset) as *mut u8).write_volatile(1) }
         }
     }
 

@@ -26,6 +26,8 @@ const MAX_EXTENT: usize = 1 << 36;
 const MODEST_BYTES: u64 = 16 << 20;
 /// A longer batch is freed in parts.
 const BATCH_FREES: usize = 256;
+/// The first round of a cycle has checked its blocks in full. Thousands more like that would take minutes.
+const REPEATED_WHOLE_BYTES: usize = 4 << 10;
 
 /// Plays one run.
 pub struct Player<'a> {
@@ -33,13 +35,25 @@ pub struct Player<'a> {
     cells: &'a [Cell],
     view: View,
     progress: &'a Progress,
+    /// How much of a block holds contents throughout.
+    whole: usize,
     index: usize,
     served: u64,
 }
 
 impl<'a> Player<'a> {
     pub fn new(checker: &'a Checker, cells: &'a [Cell], view: View, progress: &'a Progress) -> Self {
-        Self { checker, cells, view, progress, index: 0, served: 0 }
+        let most = if worker::board().repeats.load(Relaxed) == 0 { usize::MAX } else { REPEATED_WHOLE_BYTES };
+        Self { checker, cells, view, progress, whole: checker.settings.whole.min(most), index: 0, served: 0 }
+    }
+
+    /// A cycle's later rounds still use the same pages as its first, or less of a leak would be resident.
+    #[inline]
+    fn fill(&self, block: &Block) {
+        if block.size > self.whole {
+            block.touch(self.whole..self.checker.settings.whole);
+        }
+        block.fill(self.whole);
     }
 
     /// Gives the number of requests that were served.
@@ -144,7 +158,7 @@ impl<'a> Player<'a> {
         if action == Action::Calloc {
             self.expect_contents(&Block { payload: Payload::ZEROS, ..block }, size, Kind::CallocNotZero);
         }
-        block.fill(settings.whole);
+        self.fill(&block);
         if step.failed {
             self.checker.shadow.release(block.claimed());
             self.free(address);
@@ -154,7 +168,7 @@ impl<'a> Player<'a> {
     }
 
     fn resize(&mut self, step: Step) {
-        let Checker { heap, contract, settings, .. } = self.checker;
+        let Checker { heap, contract, .. } = self.checker;
         let size = step.size as usize;
         if !contract.admits(step.size, 1) {
             return self.refused(step);
@@ -181,7 +195,7 @@ impl<'a> Player<'a> {
             if keeps_alignment { old.align } else { contract.natural_align(step.size) },
         );
         self.expect_contents(&Block { size: old.size, ..block }, size, Kind::ReallocLostContents);
-        block.fill(settings.whole);
+        self.fill(&block);
         block.store(self.cell(step));
     }
 
@@ -210,7 +224,7 @@ impl<'a> Player<'a> {
         self.expect_contents(&block, block.size, Kind::Corruption);
         let seed = self.detail().operands[0];
         let block = Block { payload: Payload::new(pattern, self.checker.settings.seed, block.object, seed), ..block };
-        block.fill(self.checker.settings.whole);
+        self.fill(&block);
         block.store(self.cell(step));
     }
 
@@ -319,7 +333,7 @@ impl<'a> Player<'a> {
 
     #[inline]
     fn expect_contents(&self, block: &Block, end: usize, kind: Kind) {
-        if let Some(byte) = block.compare(self.checker.settings.whole, end) {
+        if let Some(byte) = block.compare(self.whole, end) {
             let expected =
                 format!("{:#04x} in byte {} of o{} ({} bytes)", byte.expected, byte.offset, block.object, block.size);
             let finding = Finding::new(kind, None, expected, format!("{:#04x}", byte.seen));

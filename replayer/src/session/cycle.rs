@@ -69,7 +69,8 @@ pub struct Growth {
     round_events: u64,
     first: u64,
     highest: u64,
-    latest_gain: u64,
+    /// Bytes a round, in the latest burst.
+    latest_rate: f64,
     novel_addresses: u64,
     allowance: u64,
     /// Growth that would not use up the allowance within this many events is not followed.
@@ -97,7 +98,7 @@ impl Growth {
             round_events,
             first: resident,
             highest: resident,
-            latest_gain: 0,
+            latest_rate: 0.0,
             novel_addresses,
             patience,
             is_hasty,
@@ -125,14 +126,20 @@ impl Growth {
         let novel = novel_addresses - std::mem::replace(&mut self.novel_addresses, novel_addresses);
         let is_early = (!self.is_hasty || novel * 4 > self.burst) && self.rounds * self.round_events < LEAST_EVENTS;
         let gain = resident.saturating_sub(self.highest);
-        let earlier_gain = std::mem::replace(&mut self.latest_gain, gain);
+        let rate = gain as f64 / self.burst as f64;
+        let earlier_rate = std::mem::replace(&mut self.latest_rate, rate);
         self.highest += gain;
         let burst_events = self.burst * self.round_events;
+        let was_short = self.burst < self.rounds - 1;
         self.rounds += self.burst;
-        self.burst *= 2;
-        // A leak gains twice as much in twice the rounds. A cache that fills up slows down.
-        if self.highest - self.first > self.allowance && earlier_gain > 0 && gain >= earlier_gain / 2 * 3 {
-            let grown = self.highest - self.first;
+        let grown = self.highest - self.first;
+        // A leak can slow an allocator down with every round, so the last burst goes no further than it must.
+        let needed = (self.allowance.saturating_sub(grown) as f64 / rate * 1.1) as u64;
+        let longest = (2 * self.burst).max(self.rounds);
+        self.burst = if grown < self.allowance { needed.clamp(self.rounds.div_ceil(4), longest) } else { longest };
+        // A leak keeps its rate, and a cache that fills up slows down. Over a short burst, that shows only beside the mean.
+        let usual_rate = if was_short { earlier_rate.max(grown as f64 / self.rounds as f64) } else { earlier_rate };
+        if grown > self.allowance && earlier_rate > 0.0 && rate >= usual_rate * 0.75 {
             let seen = format!(
                 "it grew by {} MiB in {} rounds, about {} bytes a round, and was not slowing down",
                 grown >> 20,

@@ -17,6 +17,7 @@ impl Session<'_> {
                 self.repeat(image, &cycle, checked.number)?;
             }
             let worker = self.settle(image, false)?;
+            worker.set_repeating(false);
             self.run.heap_sizes.push(worker.memory().anonymous);
             image.refused_before_cycle = worker.tally.refused;
             image.cycle = (!image.admission.is_starved()).then(|| Cycle::after(checked));
@@ -27,6 +28,7 @@ impl Session<'_> {
     fn repeat(&mut self, image: &mut Image, cycle: &Cycle, snapshot: u64) -> Result<(), Stop> {
         let refused = image.refused_before_cycle;
         let worker = self.settle(image, false)?;
+        worker.set_repeating(true);
         let must_serve = self.watches(Kind::LostCapacity) && cycle.empties_heap() && worker.tally.refused == refused;
         let cache_bytes = self.build.candidate.contract.cache_bytes;
         let mut growth =

@@ -231,6 +231,11 @@ impl Supervisor {
         self.spawner.board().hurries_clocks.store(is_hurried.into(), Relaxed);
     }
 
+    /// Only between batches, and while no block that was made under the other setting is used.
+    pub fn set_repeating(&self, is_repeating: bool) {
+        self.spawner.board().repeats.store(is_repeating.into(), Relaxed);
+    }
+
     pub fn faults_fired(&self) -> u64 {
         self.spawner.board().faults_fired.load(Relaxed)
     }

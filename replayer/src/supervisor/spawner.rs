@@ -86,6 +86,7 @@ impl Spawner {
         self.output.clear();
         self.board().faults_fired.store(0, Relaxed);
         self.board().hurries_clocks.store(0, Relaxed);
+        self.board().repeats.store(0, Relaxed);
         if self.board().stacks_taken.swap(0, Relaxed) > 0 {
             self.board().stacks.iter().for_each(|stack| stack.is_done.store(0, Relaxed));
         }

@@ -50,7 +50,7 @@ ACCESSES(1) ACCESSES(2) ACCESSES(4) ACCESSES(8) ACCESSES(16)
 /* Everything is built on one compare-and-swap, which also exists for 16 bytes. */
 #define UPDATE(bits, type, name, result) \
     type __tsan_atomic##bits##_##name(volatile type *address, type value, int order) { \
-        POINT(ATOMIC); \
+        AT(ATOMIC, (const void *)address); \
         for (type old = *address;; old = *address) \
             if (__sync_bool_compare_and_swap(address, old, result)) \
                 return old; \
@@ -62,7 +62,7 @@ ACCESSES(1) ACCESSES(2) ACCESSES(4) ACCESSES(8) ACCESSES(16)
         return (*expected = __sync_val_compare_and_swap(address, wanted, value)) == wanted; \
     }
 #define ATOMICS(bits, type) \
-    type __tsan_atomic##bits##_load(const volatile type *address, int order) { POINT(ATOMIC); return *address; } \
+    type __tsan_atomic##bits##_load(const volatile type *address, int order) { AT(ATOMIC, (const void *)address); return *address; } \
     type __tsan_atomic##bits##_compare_exchange_val(volatile type *address, type expected, type value, int order, int other) { \
         AT(COMPARE_AND_SWAP, (const void *)address); \
         return __sync_val_compare_and_swap(address, expected, value); \

@@ -1,7 +1,7 @@
 //! Chooses preemptions in place of the trace, while a search explores.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Mutex, MutexGuard, OnceLock};
 
 use fastrand::Rng;
@@ -31,6 +31,8 @@ pub struct Chooser {
     changes: Vec<u64>,
     seen: AtomicU64,
     follows_atomic: AtomicBool,
+    /// The address of the latest atomic.
+    latest_word: AtomicUsize,
     convoy: Mutex<Convoy>,
     random: Mutex<Rng>,
 }
@@ -48,8 +50,16 @@ pub fn choose_by(exploration: Exploration) {
         Exploration::Pct { depth, points, .. } => (1..depth).map(|_| random.u64(..points.max(1))).collect(),
         _ => Vec::new(),
     };
-    let (seen, follows_atomic, convoy) = Default::default();
-    CHOOSER.get_or_init(|| Chooser { exploration, changes, seen, follows_atomic, convoy, random: Mutex::new(random) });
+    let (seen, follows_atomic, latest_word, convoy) = Default::default();
+    CHOOSER.get_or_init(|| Chooser {
+        exploration,
+        changes,
+        seen,
+        follows_atomic,
+        latest_word,
+        convoy,
+        random: Mutex::new(random),
+    });
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -85,10 +95,18 @@ impl Chooser {
         let site = landmark >> 8;
         let is_among = |seed: u64, one_in: u32| {
             let is_plain = matches!(point, Point::Read | Point::Write);
-            let dullness = if is_plain { dullness(seed, thread, site, address) } else { 1 };
-            // What an atomic has just published may not be ready yet.
             let follows_atomic = self.follows_atomic.swap(!is_plain, Relaxed);
-            Rng::with_seed(seed ^ u64::from(site) << 20).u32(..one_in * if follows_atomic { 1 } else { dullness }) == 0
+            let one_in = if is_plain {
+                let dullness = dullness(seed, thread, site, address);
+                // What an atomic has just published may not be ready yet.
+                if follows_atomic { one_in } else { one_in * dullness }
+            } else if self.latest_word.swap(address, Relaxed) == address && address != 0 && point == Point::Atomic {
+                // Two steps on one word, where a single one may have been needed.
+                2
+            } else {
+                one_in
+            };
+            Rng::with_seed(seed ^ u64::from(site) << 20).u32(..one_in) == 0
         };
         let is_chosen = match &self.exploration {
             Exploration::Landmarks => return (landmark == planned[0]).then_some(planned[1]),
@@ -98,13 +116,13 @@ impl Chooser {
             Exploration::Sites { seed, one_in } => is_among(*seed, *one_in),
             Exploration::Convoys { seed, one_in } => {
                 let is_chosen = is_among(*seed, *one_in);
-                let may_start = || is_chosen && self.draw(point, site).is_some();
-                let lead = || {
+                let start = || is_chosen.then(|| self.draw(point, site)).flatten();
+                let few = || {
                     let mut random = lock(&self.random);
-                    let most = 2 << random.u32(..5);
+                    let most = 1 << random.u32(..5);
                     random.u32(..most)
                 };
-                return lock(&self.convoy).pass(thread, site, may_start, lead).then_some(FOR_GOOD);
+                return lock(&self.convoy).pass(thread, site, point != Point::Read, start, few);
             }
             Exploration::Swaps { .. } => point == Point::CompareAndSwap,
             Exploration::Focus { sites, .. } => sites.contains(&site),

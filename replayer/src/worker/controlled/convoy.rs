@@ -9,33 +9,34 @@ pub enum Convoy {
     /// The leader is stopped before this site.
     Led { leader: ThreadId, site: u32 },
     /// Another thread has overtaken it there.
-    Overtaken { leader: ThreadId, follower: ThreadId, points_left: u32 },
+    Overtaken { leader: ThreadId, follower: ThreadId, writes_left: u32 },
 }
 
 impl Convoy {
-    /// Says whether the thread is to stop here. `lead` is how far one that overtakes may get.
+    /// For how many events the thread stops here, if at all. `start` says so for a new leader. One that overtakes it
+    /// makes a `few` writes, and then waits for a `few` events.
     pub fn pass(
         &mut self,
         thread: ThreadId,
         here: u32,
-        may_start: impl FnOnce() -> bool,
-        lead: impl FnOnce() -> u32,
-    ) -> bool {
+        may_write: bool,
+        start: impl FnOnce() -> Option<u32>,
+        few: impl FnOnce() -> u32,
+    ) -> Option<u32> {
         use Convoy::*;
-        let stops;
-        (*self, stops) = match *self {
-            Idle if may_start() => (Led { leader: thread, site: here }, true),
-            Led { leader, .. } | Overtaken { leader, .. } if leader == thread => (Idle, false),
-            Led { leader, site } if site == here => {
-                (Overtaken { leader, follower: thread, points_left: lead() }, false)
+        match *self {
+            Led { leader, .. } | Overtaken { leader, .. } if leader == thread => *self = Idle,
+            Led { leader, site } if site == here => *self = Overtaken { leader, follower: thread, writes_left: few() },
+            // Nobody may ever come by the leader's site, so another can take its place.
+            Idle | Led { .. } => return start().inspect(|_| *self = Led { leader: thread, site: here }),
+            Overtaken { follower, .. } if follower != thread || !may_write => {}
+            Overtaken { writes_left: 0, .. } => {
+                *self = Idle;
+                return Some(1 + few());
             }
-            Overtaken { follower, points_left: 0, .. } if follower == thread => (Idle, true),
-            Overtaken { leader, follower, points_left } if follower == thread => {
-                (Overtaken { leader, follower, points_left: points_left - 1 }, false)
-            }
-            unchanged => (unchanged, false),
-        };
-        stops
+            Overtaken { ref mut writes_left, .. } => *writes_left -= 1,
+        }
+        None
     }
 }
 
@@ -47,7 +48,7 @@ mod tests {
     fn the_second_thread_stops_just_past_the_first() {
         let mut convoy = Convoy::default();
         let points = [(1, 6), (1, 7), (2, 6), (2, 7), (3, 8), (2, 8), (2, 9), (1, 8)];
-        let stops = points.into_iter().filter(|&(thread, site)| convoy.pass(thread, site, || site == 7, || 1));
-        assert_eq!(stops.collect::<Vec<_>>(), [(1, 7), (2, 9)]);
+        let stops = |&(thread, site): &_| convoy.pass(thread, site, true, || (site == 7).then_some(5), || 1).is_some();
+        assert_eq!(points.into_iter().filter(stops).collect::<Vec<_>>(), [(1, 7), (2, 9)]);
     }
 }
