@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from recording import BENCH, print_row
+from recording import BENCH, print_head, print_row
 
 READERS = ["info it", "dump it", "convert it -o out", "slice it --from 2 -o out", "replay it -a glibc"]
 READERS += ["compare it -a glibc", "minimize it -a glibc -o out", "explore faults it -a glibc", "corpus promote it"]
@@ -146,8 +146,7 @@ def main() -> None:
     parser.add_argument("--lma-lab", type=Path, default=BENCH.parent / "target/release/lma-lab")
     parser.add_argument("--causes", action="store_true", help="show each command's time and message")
     args = parser.parse_args()
-    print_row(["file", "size", "commands", "slowest refusal"])
-    print_row(["---"] * 4)
+    print_head("file", "size", "commands", "slowest refusal")
     with tempfile.TemporaryDirectory() as directory:
         for name, contents, commands in cases():
             Path(directory, "it").write_bytes(contents)

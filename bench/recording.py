@@ -98,6 +98,11 @@ def print_row(cells: list[str]) -> None:
     print("|", " | ".join(cells), "|", flush=True)
 
 
+def print_head(*columns: str) -> None:
+    print_row(list(columns))
+    print_row(["---"] * len(columns))
+
+
 def main() -> None:
     known = list(workloads(Path()))
     parser = argparse.ArgumentParser(description=__doc__)
@@ -112,8 +117,7 @@ def main() -> None:
         scratch = Path(directory)
         pipeline = scratch / "pipeline"
         subprocess.run(["cc", "-O2", "-pthread", INPUTS / "pipeline.c", "-o", pipeline], check=True)
-        print_row(COLUMNS)
-        print_row(["---"] * len(COLUMNS))
+        print_head(*COLUMNS)
         for name in args.only or known:
             print_row([name, *measure(workloads(pipeline)[name], args.lma_lab.resolve(), args.rounds, scratch)])
 
