@@ -173,3 +173,50 @@ pub fn lost_capacity(event: u64) -> Finding {
     let seen = "null, in a later round of the events between two snapshots";
     Finding { event: Some(event), ..Finding::new(Kind::LostCapacity, None, expected, seen) }
 }
+
+#[cfg(test)]
+mod tests {
+    use lmatrace::Event;
+
+    use super::*;
+
+    const MIB: f64 = 1_048_576.0;
+
+    /// Follows a heap whose size is this function of the rounds. Gives the round in which it is taken to leak.
+    fn suspected_in(size: impl Fn(f64) -> f64) -> Option<u64> {
+        let checked = |op| Checked { event: Event::new(0, op), number: 1, slot: 0, generation: 0, live_bytes: 0 };
+        let mut cycle = Cycle::after(&checked(Op::Snapshot));
+        cycle.push(&Checked { live_bytes: 64, ..checked(Op::malloc(1, 64)) });
+        cycle.push(&checked(Op::free(1)));
+        let mut growth = Growth::new(&cycle, 128 << 20, false, size(1.0) as u64, 0);
+        loop {
+            let round = growth.rounds + growth.burst();
+            match growth.observe(size(round as f64) as u64, 0) {
+                Trend::Level => return None,
+                Trend::Rising => {}
+                Trend::Unbounded(_) => return Some(round),
+            }
+        }
+    }
+
+    #[test]
+    fn a_leak_is_followed_little_further_than_its_bound() {
+        for bytes in [16.0, 100.0, 4095.0, 4096.0, 6000.0, 65_536.0] {
+            let leaked = suspected_in(|round| round * bytes).expect("it leaks") as f64 * bytes;
+            assert!((128.0..=161.0).contains(&(leaked / MIB)), "{bytes} a round: {} MiB", leaked / MIB);
+        }
+    }
+
+    #[test]
+    fn a_leak_shows_behind_a_full_cache() {
+        assert!(suspected_in(|round| (round * 8192.0).min(100.0 * MIB) + round * 64.0).is_some());
+    }
+
+    #[test]
+    fn growth_that_slows_down_or_stops_is_no_leak() {
+        for scale in [0.2, 0.3, 0.5, 1.0, 2.0] {
+            assert_eq!(suspected_in(|round| round.sqrt() * scale * MIB), None, "{scale}");
+            assert_eq!(suspected_in(|round| (round * scale * 4096.0).min(127.0 * MIB)), None, "{scale}");
+        }
+    }
+}
