@@ -71,6 +71,8 @@ pub struct Growth {
     highest: u64,
     /// Bytes a round, in the latest burst.
     latest_rate: f64,
+    /// Whether the latest burst was shorter than all before it together.
+    was_short: bool,
     novel_addresses: u64,
     allowance: u64,
     /// Growth that would not use up the allowance within this many events is not followed.
@@ -99,6 +101,7 @@ impl Growth {
             first: resident,
             highest: resident,
             latest_rate: 0.0,
+            was_short: false,
             novel_addresses,
             patience,
             is_hasty,
@@ -130,15 +133,17 @@ impl Growth {
         let earlier_rate = std::mem::replace(&mut self.latest_rate, rate);
         self.highest += gain;
         let burst_events = self.burst * self.round_events;
-        let was_short = self.burst < self.rounds - 1;
+        let is_short = self.burst < self.rounds - 1;
+        let was_short = std::mem::replace(&mut self.was_short, is_short);
         self.rounds += self.burst;
         let grown = self.highest - self.first;
         // A leak can slow an allocator down with every round, so the last burst goes no further than it must.
         let needed = (self.allowance.saturating_sub(grown) as f64 / rate * 1.1) as u64;
         let longest = (2 * self.burst).max(self.rounds);
         self.burst = if grown < self.allowance { needed.clamp(self.rounds.div_ceil(4), longest) } else { longest };
-        // A leak keeps its rate, and a cache that fills up slows down. Over a short burst, that shows only beside the mean.
-        let usual_rate = if was_short { earlier_rate.max(grown as f64 / self.rounds as f64) } else { earlier_rate };
+        // A leak keeps its rate, and a cache that fills up slows down. Around a short burst, that shows only beside the mean.
+        let usual_rate =
+            if is_short || was_short { earlier_rate.max(grown as f64 / self.rounds as f64) } else { earlier_rate };
         if grown > self.allowance && earlier_rate > 0.0 && rate >= usual_rate * 0.75 {
             let seen = format!(
                 "it grew by {} MiB in {} rounds, about {} bytes a round, and was not slowing down",
@@ -214,7 +219,7 @@ mod tests {
 
     #[test]
     fn growth_that_slows_down_or_stops_is_no_leak() {
-        for scale in [0.2, 0.3, 0.5, 1.0, 2.0] {
+        for scale in (2..40).map(|tenths| f64::from(tenths) / 10.0) {
             assert_eq!(suspected_in(|round| round.sqrt() * scale * MIB), None, "{scale}");
             assert_eq!(suspected_in(|round| (round * scale * 4096.0).min(127.0 * MIB)), None, "{scale}");
         }
