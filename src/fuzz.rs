@@ -155,6 +155,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 pub fn describe_finding(finding: &Reported) -> String {
     let Reported { allocator, calls, reproduced, runs, detail, .. } = finding;
     let against = finding.against.map(|status| format!("; the other allocator gives {status}")).unwrap_or_default();
+    let also: String = finding.also_seen_as.iter().map(|other| format!("  also seen as {other}\n")).collect();
     let [trace, program, report] = [&finding.trace, &finding.reproducer, &finding.report].map(|path| path.display());
     let briefly = lma_replayer::Finding {
         stacks: Vec::new(),
@@ -162,7 +163,7 @@ pub fn describe_finding(finding: &Reported) -> String {
         ..detail.clone()
     };
     format!(
-        "{allocator}: {briefly}\n  {calls} call(s), reproduced in {reproduced} of {runs} fresh processes{against}\n  \
+        "{allocator}: {briefly}\n{also}  {calls} call(s), reproduced in {reproduced} of {runs} fresh processes{against}\n  \
          trace:    {trace}\n  program:  {program}\n  report:   {report}\n"
     )
 }

@@ -62,6 +62,40 @@ fn a_shallow_bug_does_not_hide_a_deeper_one() {
 }
 
 #[test]
+fn one_bad_instruction_in_a_stripped_library_is_one_finding() {
+    let lab = Lab::new();
+    lab.write(
+        "it.c",
+        "#include <stdlib.h>
+        static int *volatile nowhere;
+        static __attribute__((noipa)) size_t checked(size_t size) { return size == 77 ? *nowhere : size; }
+        void *it_malloc(size_t size) { return malloc(checked(size)); }
+        void *it_calloc(size_t count, size_t size) { return calloc(count, checked(size)); }
+        void *it_realloc(void *block, size_t size) { return size == 99 ? (void *)(long)*nowhere : realloc(block, size); }
+        void it_free(void *block) { free(block); }",
+    );
+    let mut compiler = std::process::Command::new("cc");
+    assert_eq!(
+        lab::outcome(compiler.args("-shared -fPIC -s it.c -o it.so".split(' ')).current_dir(lab.path(""))).code,
+        0
+    );
+    std::fs::create_dir_all(lab.path("lma-out/corpus/findings")).unwrap();
+    for (name, calls) in [
+        ("a", "alloc o1 size=77"),
+        ("b", "alloc o1 size=1\ncalloc o2 size=77"),
+        ("c", "alloc o1 size=1\nalloc o2 size=1\nrealloc o1 size=99"),
+    ] {
+        lab.write(&format!("lma-out/corpus/findings/{name}.txt"), format!("LMA-TRACE/1\n{calls}\nfinish\n"));
+    }
+    let found = lab.run("fuzz -a ./it.so --time 0s --json").json()["findings"].take();
+    let names: Vec<_> = found.as_array().unwrap().iter().map(|it| [&it["signature"], &it["also_seen_as"]]).collect();
+    assert_eq!(
+        json!(names),
+        json!([["crash:SIGSEGV:it_malloc", ["crash:SIGSEGV:it_calloc"]], ["crash:SIGSEGV:it_realloc", null]])
+    );
+}
+
+#[test]
 fn afl_finds_a_bug_in_a_library_that_its_author_instrumented() {
     let lab = Lab::new();
     if is_there("afl-fuzz", std::process::Command::new("afl-fuzz").arg("-h").output().is_ok()) {

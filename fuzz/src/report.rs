@@ -33,6 +33,9 @@ pub struct Reported {
     pub found_after: Option<f64>,
     /// How the other candidate of a differential run does on the trace.
     pub against: Option<lma_replayer::Status>,
+    /// Other signatures under which the same instruction faulted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub also_seen_as: Vec<String>,
     pub detail: Finding,
 }
 
@@ -95,6 +98,7 @@ pub fn save_finding(parent: &Path, candidate: &Candidate, reduced: &Reduced) -> 
         report: folder.join("report.md"),
         found_after: None,
         against: None,
+        also_seen_as: Vec::new(),
         detail: finding.clone(),
     };
     let write = || {

@@ -61,6 +61,13 @@ pub fn is_costlier(bytes: u64, than: u64) -> bool {
     bytes >= 4 * than && bytes >= than + (16 << 20)
 }
 
+/// Where a bad access was made. In a stripped library its signature only names the entry point, of which there are many.
+fn fault_site(finding: &Finding) -> Option<Vec<(&str, u64)>> {
+    let frames = &finding.stacks.first().filter(|_| finding.signature.starts_with("crash:SIGSEGV"))?.frames;
+    let caller = frames.iter().position(|frame| !frame.module.starts_with("libc.so"))?;
+    Some(frames[..=caller].iter().map(|frame| (frame.module.as_str(), frame.offset)).collect())
+}
+
 pub struct Known {
     side: usize,
     pub reported: Reported,
@@ -89,7 +96,10 @@ impl<'a> Triage<'a> {
     }
 
     fn position(&self, side: usize, signature: &str) -> Option<usize> {
-        self.known.iter().position(|known| known.side == side && known.reported.signature == signature)
+        let is_named = |reported: &Reported| {
+            reported.signature == signature || reported.also_seen_as.iter().any(|other| other == signature)
+        };
+        self.known.iter().position(|known| known.side == side && is_named(&known.reported))
     }
 
     pub fn is_known(&self, sample: &Sample) -> bool {
@@ -103,6 +113,7 @@ impl<'a> Triage<'a> {
     /// Whether it could give a new finding or a shorter one.
     pub fn is_promising(&self, sample: &Sample) -> bool {
         match self.position(sample.side, &sample.signature).map(|index| &self.known[index]) {
+            Some(known) if known.reported.signature != sample.signature => false,
             Some(known) => known.reported.calls > SHORT_ENOUGH && known.reductions < MOST_REDUCTIONS,
             None => self.misses(sample) < MOST_MISSES,
         }
@@ -140,6 +151,12 @@ impl<'a> Triage<'a> {
             return Ok(None);
         };
         let earlier = self.position(sample.side, &confirmed.finding.signature);
+        let site = fault_site(&confirmed.finding).filter(|_| earlier.is_none());
+        let is_twin = |known: &&mut Known| known.side == sample.side && fault_site(&known.reported.detail) == site;
+        if let Some(twin) = self.known.iter_mut().find(is_twin).filter(|_| site.is_some()) {
+            twin.reported.also_seen_as.push(confirmed.finding.signature);
+            return Ok(None);
+        }
         let folder = self.out.join("findings");
         if earlier.is_none() {
             // Saved before the reduction, which a kill may cut short.
@@ -175,7 +192,7 @@ impl<'a> Triage<'a> {
             self.known.push(Known { side: sample.side, reported, reductions: 1, stored });
             return Ok(self.known.last().map(|known| &known.reported));
         };
-        known.reported = reported;
+        known.reported = Reported { also_seen_as: std::mem::take(&mut known.reported.also_seen_as), ..reported };
         // Another run may have promoted the longer one meanwhile.
         std::mem::replace(&mut known.stored, stored).map(std::fs::remove_file);
         Ok(None)
