@@ -177,6 +177,18 @@ fn minimize_keeps_the_signature_and_the_original() {
 }
 
 #[test]
+fn the_program_for_a_fault_in_a_later_round_repeats_its_cycle() {
+    let lab = Lab::new();
+    lab.manifest("it.toml", "broken.c", "dirty_calloc", "");
+    lab.trace("cycle.txt", "snapshot; calloc o1 size=64; free o1; snapshot; snapshot; alloc o2 size=9; snapshot");
+    let said = lab.run("replay cycle.txt -a it.toml").stdout;
+    assert!(said.contains("at event 2, in a later round of the cycle that ends at event 4"), "{said}");
+    let result = lab.run("minimize cycle.txt -a it.toml -o short.txt --json").json();
+    assert_eq!(json!([result["signature"], result["calls"]]), json!(["calloc_not_zero", 2]));
+    assert_eq!(["dirty_calloc", ""].map(|defect| lab.reproduce(&result["reproducer"], defect)), [1, 0]);
+}
+
+#[test]
 fn the_program_for_a_leak_repeats_its_cycle() {
     let lab = Lab::new();
     lab.trace(

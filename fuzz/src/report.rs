@@ -58,6 +58,7 @@ pub fn reproducer(candidate: &Candidate, reduced: &Reduced) -> String {
             candidate.name, finding.signature, finding.expected, finding.seen
         ),
         is_flaky: reduced.is_flaky(),
+        cycle_end: finding.cycle_end,
         growth_allowed: matches!(finding.kind, Kind::Leak | Kind::LostCapacity).then_some(contract.cache_bytes),
         is_refusal: finding.kind == Kind::NoRecovery,
         whole: Options::default().whole,

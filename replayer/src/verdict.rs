@@ -166,6 +166,8 @@ pub struct Finding {
     pub process: ProcessId,
     /// The number of the event at which it showed, or `None` before the first.
     pub event: Option<u64>,
+    /// The `snapshot` that ends a steady cycle, if it showed only when that cycle was repeated.
+    pub cycle_end: Option<u64>,
     /// The objects involved: first the event's own.
     pub objects: Vec<ObjectId>,
     pub expected: String,
@@ -210,6 +212,7 @@ impl Finding {
             signature: place.map_or(kind.to_string(), |place| format!("{kind}:{place}")),
             process: 0,
             event: None,
+            cycle_end: None,
             objects: Vec::new(),
             expected: expected.into(),
             seen: seen.into(),
@@ -256,6 +259,9 @@ impl fmt::Display for Finding {
         match self.event {
             Some(event) => write!(f, "{} at event {event}", self.signature)?,
             None => write!(f, "{} outside any event", self.signature)?,
+        }
+        if let Some(end) = self.cycle_end.filter(|&end| Some(end) != self.event) {
+            write!(f, ", in a later round of the cycle that ends at event {end}")?;
         }
         write!(f, "\n  expected: {}\n  seen:     {}", self.expected, self.seen)?;
         if !self.graph.is_empty() {

@@ -36,7 +36,9 @@ pub struct Symptom {
     pub summary: String,
     /// It shows only in some runs.
     pub is_flaky: bool,
-    /// It is the heap's growth, beyond this many bytes, or its refusals while the last steady cycle is repeated.
+    /// It shows when the steady cycle that ends at this event is repeated.
+    pub cycle_end: Option<u64>,
+    /// It is the heap's growth over that cycle, beyond this many bytes, or its refusals.
     pub growth_allowed: Option<u64>,
     /// It is a refusal after the last `recover`.
     pub is_refusal: bool,
@@ -56,6 +58,7 @@ pub fn quoted(text: &str) -> String {
 /// The trace is valid and has one process.
 pub fn source(trace: &Trace, subject: &Subject, symptom: &Symptom) -> String {
     let mut trace = trace.clone();
+    symptom.cycle_end.into_iter().for_each(|end| trace.events.truncate(end as usize));
     trace.events.retain(|event| !event.op.is_process_wide());
     trace.renumber();
     let Harness { settings, parts, needs_luck } = if trace.header.profile == Profile::Collector {
@@ -127,12 +130,14 @@ fn for_allocator(trace: &Trace, subject: &Subject, symptom: &Symptom) -> Harness
     settings.extend(scenario.settings);
 
     let has_faults = has(|op| op.injects() || matches!(op, Op::Recover));
+    let watches_growth = scenario.repeats && symptom.growth_allowed.is_some();
     let parts = [
         (true, include_str!("checks.c")),
         (has(|op| matches!(op, Op::Fork)), include_str!("fork.c")),
-        (has_faults || scenario.repeats, include_str!("imports.c")),
+        (has_faults || watches_growth, include_str!("imports.c")),
         (has_faults, include_str!("faults.c")),
-        (scenario.repeats, include_str!("cycle.c")),
+        (watches_growth, include_str!("cycle.c")),
+        (scenario.repeats && !watches_growth, include_str!("rounds.c")),
         (scenario.threads > 1, include_str!("threads.c")),
         (scenario.threads <= 1, "static void scenario(void);\n"),
         (scenario.pauses > 0, include_str!("stepping.c")),

@@ -23,7 +23,7 @@ pub fn write(trace: &Trace, symptom: &Symptom) -> Scenario {
         if threads > 1 { schedule::moves(trace) } else { trace.events.iter().copied().map(Move::Whole).collect() };
     let snapshots =
         (0..moves.len()).filter(|&index| matches!(moves[index], Move::Whole(Event { op: Op::Snapshot, .. })));
-    let cycle = snapshots.collect::<Vec<_>>().last_chunk::<2>().copied().filter(|_| symptom.growth_allowed.is_some());
+    let cycle = snapshots.collect::<Vec<_>>().last_chunk::<2>().copied().filter(|_| symptom.cycle_end.is_some());
 
     let (mut lines, mut started, mut batch) = (Vec::<String>::new(), HashSet::from_iter([0]), Vec::new());
     // Each pause's line, and how many steps had been taken by then.
