@@ -18,7 +18,7 @@ from comparing import MIB, run
 from recording import BENCH, print_head, print_row
 
 SAMPLE_SECONDS = 0.05
-MAKEFILE = "all: $(shell seq -f %g.o $(JOBS))\n%.o:\n\t@$(CC) -c -o /dev/null -x c /dev/null\n"
+MAKEFILE = ".PHONY: all\nall: $(shell seq -f %g.o $(JOBS))\n%.o:\n\t@$(CC) -c -o /dev/null -x c /dev/null\n"
 CASES = {
     "calls-7": "./churn 10000000 1 1",
     "calls-8": "./churn 100000000 1 1",
