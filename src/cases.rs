@@ -18,7 +18,9 @@ pub fn show(cases: &[Case], success: Status, json: bool) -> anyhow::Result<ExitC
             .map(|case| vec![case.id.clone(), case.status.to_string(), case.reason.clone().unwrap_or_default()]);
         let as_wanted = cases.iter().filter(|case| case.status.exit_code() == 0).count();
         terminal::print(terminal::table(&["case", "status", ""], 3, rows))?;
-        terminal::print(format!("{status}: {as_wanted} of {} as they should be", cases.len()))?;
+        let aside = cases.iter().filter(|case| case.status == Status::Unsupported).count();
+        let others = if aside > 0 { format!("; {aside} more do not apply") } else { String::new() };
+        terminal::print(format!("{status}: {as_wanted} of {} as they should be{others}", cases.len() - aside))?;
     }
     Ok(status.exit_code().into())
 }
