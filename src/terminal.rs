@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::str::FromStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -32,13 +32,20 @@ pub fn spinner() -> ProgressBar {
         .with_style(ProgressStyle::with_template("{spinner} {wide_msg} {elapsed}").expect("a valid template"))
 }
 
-/// Turns true at Ctrl-C or SIGTERM, so that a command can finish with what it has. A second one ends it at once.
+/// Turns true at Ctrl-C or SIGTERM, so that a command can finish with what it has. A later one ends it at once.
 pub fn cancellation() -> io::Result<Arc<AtomicBool>> {
+    /// `timeout` signals a command and then its group, which is still one request.
+    const ECHO: Duration = Duration::from_secs(1);
     let flag = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
-        signal_hook::flag::register_conditional_default(signal, flag.clone())?;
         signal_hook::flag::register(signal, flag.clone())?;
     }
+    let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
+    std::thread::Builder::new().spawn(move || {
+        let mut first = None;
+        let insistent = signals.forever().find(|_| first.get_or_insert_with(Instant::now).elapsed() > ECHO);
+        insistent.map(signal_hook::low_level::emulate_default_handler)
+    })?;
     Ok(flag)
 }
 

@@ -177,6 +177,31 @@ fn minimize_keeps_the_signature_and_the_original() {
 }
 
 #[test]
+fn minimize_keeps_its_result_when_it_is_signalled_twice_at_once() {
+    let lab = Lab::new();
+    lab.manifest("it.toml", "broken.c", "short_copy", "");
+    lab.trace(
+        "slow.txt",
+        &format!("alloc o1 size=4096; {} realloc o1 size=9000", "yield_hint micros=100000;".repeat(5)),
+    );
+    let mut minimize = lab.command("minimize slow.txt -a it.toml -o short.txt").spawn().unwrap();
+    let catches_sigterm = || {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", minimize.id())).unwrap();
+        let mask = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+        u64::from_str_radix(mask.trim(), 16).unwrap() >> (libc::SIGTERM - 1) & 1 == 1
+    };
+    let pause = || std::thread::sleep(std::time::Duration::from_millis(5));
+    std::iter::repeat_with(pause).take(10_000).find(|()| catches_sigterm()).unwrap();
+    for _ in 0..2 {
+        pause();
+        rustix::process::kill_process(rustix::process::Pid::from_child(&minimize), rustix::process::Signal::TERM)
+            .unwrap();
+    }
+    assert_eq!(minimize.wait().unwrap().code(), Some(0));
+    assert!(lab.read("short.txt").contains("realloc o1"));
+}
+
+#[test]
 fn the_program_for_a_fault_in_a_later_round_repeats_its_cycle() {
     let lab = Lab::new();
     lab.manifest("it.toml", "broken.c", "dirty_calloc", "");
