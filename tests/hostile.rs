@@ -201,6 +201,10 @@ fn a_packed_log_may_expand_to_calls_and_to_little_else() {
         assert_refused(&lab, "import log -o out", cause);
     }
 
+    // More blocks than fit, but never at once.
+    write_log(&lab, "v 10400 3\na 8 1\n", "+ 0\n- 0\n", 8);
+    assert_eq!(run_capped(&lab, "import log -o it --json").json()["calls"], (1 << 20) / 4 * 8);
+
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
     gzip.write_all("= Start\n".repeat(1 << 17).as_bytes()).unwrap();
     lab.write("log", gzip.finish().unwrap().repeat(1000));

@@ -15,6 +15,8 @@ const SITE_SHIFT: u32 = 32;
 #[derive(Default)]
 pub struct Heaptrack {
     sites: Vec<Site>,
+    /// Over all sites.
+    pub live_blocks: u64,
     /// The program's arguments are written as they are, line breaks included.
     is_in_command_line: bool,
 }
@@ -73,7 +75,9 @@ impl Heaptrack {
         }
         let site = self.site(first)?;
         site.live += 1;
-        Ok(Action::Malloc { size: site.size, result: made_up_address(first, site.live) })
+        let action = Action::Malloc { size: site.size, result: made_up_address(first, site.live) };
+        self.live_blocks += 1;
+        Ok(action)
     }
 
     /// Of a site's blocks, the newest is taken to be the one.
@@ -83,7 +87,10 @@ impl Heaptrack {
         }
         let site = self.site(operand)?;
         let address = made_up_address(operand, site.live);
-        site.live = site.live.saturating_sub(1);
+        if site.live > 0 {
+            site.live -= 1;
+            self.live_blocks -= 1;
+        }
         Ok(Action::Free { address })
     }
 

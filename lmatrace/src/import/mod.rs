@@ -11,12 +11,13 @@ mod heaptrack;
 mod mtrace;
 mod unpack;
 
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 
 use serde::Serialize;
 use strum::{Display, EnumIter, EnumString, IntoEnumIterator};
 
 use crate::lines::{Line, Lines};
+use crate::room::{Held, Room};
 use crate::{Ending, Entry, Error, Form, Header, Origin, Place, Summary, Writer, limits};
 use builder::Builder;
 pub(crate) use unpack::Packing;
@@ -24,6 +25,9 @@ use unpack::{Credit, Unpacked};
 
 /// How much of the text is looked at to tell its format.
 const DETECTED_BYTES: usize = 4096;
+/// A survey reads this much of the file, and stops after this many lines.
+const SURVEYED_BYTES: u64 = 1 << 20;
+const SURVEYED_LINES: u64 = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumIter, EnumString, Serialize)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -167,8 +171,20 @@ impl Imported {
     }
 }
 
-/// Reads a log, plain or in zip, gzip or zstd, and writes its trace. Only a zip archive is ever sought in.
-pub fn import(log: impl Read + Seek, format: Option<Format>, out: impl Write, form: Form) -> Result<Imported, Error> {
+/// Reads a log, plain or in zip, gzip or zstd, and writes its trace. A pipe will do, but not for a zip archive.
+pub fn import(
+    mut log: impl Read + Seek,
+    format: Option<Format>,
+    out: impl Write,
+    form: Form,
+) -> Result<Imported, Error> {
+    if let Ok(start) = log.stream_position() {
+        // Any other error shows again below, or comes from the survey's own end.
+        if let Ok(Some(refusal)) = survey(log.by_ref().take(SURVEYED_BYTES), format) {
+            return Err(refusal);
+        }
+        log.seek(SeekFrom::Start(start))?;
+    }
     unpack::unpack(log, |text| {
         let credit = text.credit;
         let mut lines = Lines::new(text, limits::LOG_LINE_BYTES)?;
@@ -182,6 +198,32 @@ pub fn import(log: impl Read + Seek, format: Option<Format>, out: impl Write, fo
         let ending = if tail == Tail::Truncated { Ending::CutShort } else { Ending::Complete };
         let (mismatches, summary) = builder.finish(ending)?;
         Ok(Imported { format, lines: lines.number(), tail, mismatches, summary })
+    })
+}
+
+/// heaptrack's default form has no addresses, so a few kilobytes of it can hold more blocks than fit. Counting them
+/// tells that much sooner than building them.
+fn survey(log: impl Read + Seek, format: Option<Format>) -> Result<Option<Error>, Error> {
+    unpack::unpack(log, |text| {
+        let credit = text.credit;
+        let mut lines = Lines::new(text, limits::LOG_LINE_BYTES)?;
+        if format.or_else(|| Format::detect(lines.preview()?)) != Some(Format::Heaptrack) {
+            return Ok(None);
+        }
+        let (mut parser, room) = (heaptrack::Heaptrack::default(), Room::for_import());
+        while let Some(Line { text, number, .. }) = lines.next()?.filter(|line| line.number <= SURVEYED_LINES) {
+            let live_before = parser.live_blocks;
+            if parser.parse(text).is_err() {
+                break;
+            }
+            if parser.live_blocks != live_before {
+                credit.note_call(text.len());
+            }
+            if let Err(violation) = room.admit(Held::Objects, parser.live_blocks) {
+                return Ok(Some(Place::Line(number).malformed(violation.to_string())));
+            }
+        }
+        Ok(None)
     })
 }
 
