@@ -25,6 +25,7 @@ CASES = {
     "calls-9": "./churn 1000000000 1 1",
     "threads-3": "./churn 4000000 1000 100",
     "threads-4": "./churn 40000000 10000 1000",
+    "threads-4-long": "./churn 400000000 10000 1000",
     "make-200": "make -j64 JOBS=200",
     "make-2000": "make -j64 JOBS=2000",
 }
