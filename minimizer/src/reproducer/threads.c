@@ -64,11 +64,16 @@ void start_thread(const struct place *at, int thread)
 #define EXIT(thread) if (is_mine(&at, thread, thread)) return; if (at.self == 0) pthread_join(handles[thread], NULL), finish(thread, at.step)
 #define NOTHING (void)0
 
+static __thread timer_t jitter_timer;
+static __thread long stride;
+
+/* The next stop is timed from the end of this one, and ever later. A fixed period starves the thread on a slow machine. */
 static void stumble(int signal)
 {
     int saved = errno;
     (void)signal;
     nanosleep(&(struct timespec){0, 1000}, NULL);
+    timer_settime(jitter_timer, 0, &(struct itimerspec){.it_value = {0, stride += 200}}, NULL);
     errno = saved;
 }
 
@@ -76,10 +81,9 @@ static void stumble(int signal)
 static void jitter(void)
 {
     struct sigevent event = {.sigev_notify = SIGEV_THREAD_ID, .sigev_signo = SIGURG, ._sigev_un._tid = gettid()};
-    timer_t timer;
-    long interval = 70000 + rand() % (10000 << rand() % 5);
-    if (IN_ORDER || rand() % 4 == 0 || timer_create(CLOCK_MONOTONIC, &event, &timer))
+    stride = 20000 + rand() % (10000 << rand() % 5);
+    if (IN_ORDER || rand() % 4 == 0 || timer_create(CLOCK_MONOTONIC, &event, &jitter_timer))
         return;
     sigaction(SIGURG, &(struct sigaction){.sa_handler = stumble, .sa_flags = SA_RESTART}, NULL);
-    timer_settime(timer, 0, &(struct itimerspec){{0, interval}, {0, 1 + rand() % (1000 << rand() % 7)}}, NULL);
+    timer_settime(jitter_timer, 0, &(struct itimerspec){.it_value = {0, 1 + rand() % (1000 << rand() % 7)}}, NULL);
 }
