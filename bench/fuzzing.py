@@ -82,14 +82,14 @@ def bugs(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def defects(args: argparse.Namespace, scratch: Path) -> None:
-    print("| defect | found after, s | signature | calls | threads | reproduced | C program fails |")
+    print("| defect | found after, s | signature | calls | threads | reproduced | C program tells the builds apart |")
     print("|---|---|---|---|---|---|---|")
     for defect in rows(CACHED / "defects.tsv", args.names):
         name, env = defect["name"], {"DEFECT": defect["name"]}
         if one := first_finding(args, CACHED / "cached.toml", scratch / name, args.seeds, env):
-            fails = "yes" if program_fails(one, [], env) else "no"
+            apart = "yes" if program_fails(one, [], env) and not program_fails(one, [], {}) else "no"
             cells = f"{one['found_after']:.0f} | `{one['signature']}` | {one['calls']} | {one['threads']}"
-            print(f"| {name} | {cells} | {one['reproduced']}/{one['runs']} | {fails} |", flush=True)
+            print(f"| {name} | {cells} | {one['reproduced']}/{one['runs']} | {apart} |", flush=True)
         else:
             print(f"| {name} | not found | | | | | |", flush=True)
 

@@ -214,6 +214,17 @@ fn the_program_for_a_fault_in_a_later_round_repeats_its_cycle() {
 }
 
 #[test]
+fn the_program_for_a_cycle_starts_a_lasting_thread_once() {
+    let lab = Lab::new();
+    lab.manifest("it.toml", "broken.c", "leaks", "[contract]\ncache_bytes = 8000000");
+    let calls = "alloc o1 size=4000; alloc o2 size=4000; t1 free o2 after=t0; t1 free o1";
+    lab.trace("cycle.txt", &format!("concurrency serial; snapshot; {calls}; snapshot"));
+    let result = lab.run("minimize cycle.txt -a it.toml -o same.txt --time 0s --json").json();
+    assert!(lab.read("same.txt.c").contains("    START(1);"));
+    assert_eq!(["leaks", ""].map(|defect| lab.reproduce(&result["reproducer"], defect)), [1, 0]);
+}
+
+#[test]
 fn the_program_for_a_leak_repeats_its_cycle() {
     let lab = Lab::new();
     lab.trace(

@@ -38,18 +38,38 @@ static size_t next_offset(size_t offset, size_t size)
     return offset + 4096 < size ? offset : size - 4096;
 }
 
+/* It seldom writes, so that threads do not meet here. */
+static void note_progress(void)
+{
+    if (!has_progressed)
+        has_progressed = 1;
+}
+
+/* Single steps through a block's contents would take minutes. */
+#ifdef PAUSES
+static void resume_stepping(int is_on);
+#else
+#define resume_stepping(is_on)
+#endif
+
 static void fill(struct block *block)
 {
     unsigned char *address = block->address;
+    resume_stepping(0);
+    note_progress();
     for (size_t offset = 0; offset < block->size; offset = next_offset(offset, block->size))
         address[offset] = content(block, offset);
+    resume_stepping(1);
 }
 
 static void compare(long object, const struct block *block, const unsigned char *address, size_t end, const char *when)
 {
+    resume_stepping(0);
+    note_progress();
     for (size_t offset = 0; offset < block->size && offset < end; offset = next_offset(offset, block->size))
         if (address[offset] != content(block, offset))
             FAIL("%s, byte %zu of object %ld is %#04x and not %#04x", when, offset, object, address[offset], content(block, offset));
+    resume_stepping(1);
 }
 
 static size_t natural_align(size_t size)
@@ -69,12 +89,14 @@ static void admit(long object, struct block *block, unsigned char *address, size
         FAIL("object %ld has %zu bytes, and a usable size of %zu", object, size, extent);
     block->extent = size ? extent : ZERO_SIZE_UNIQUE * (extent ? extent : 1);
     block->address = address;
+    resume_stepping(0);
     for (struct block *other = blocks; other <= blocks + OBJECTS && block->extent; other++) {
         size_t changes = other->changes;
         unsigned char *start = other->address, *end = start + other->extent;
         if (other != block && start && start < end && start < address + block->extent && address < end && changes == other->changes)
             FAIL("object %ld at %p overlaps object %ld at %p", object, address, (long)(other - blocks), start);
     }
+    resume_stepping(1);
 }
 
 static void *retire(long object)

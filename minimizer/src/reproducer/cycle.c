@@ -50,10 +50,11 @@ static int needs_another_encore(long round, long rounds, long grown)
 /* Ends a round that freed all that it allocated. Says whether the heap is still growing, and so needs another. */
 int needs_another_round(void)
 {
-    static long round, first, highest, first_refusals, suspect_rounds;
+    static long round, first, highest, first_refusals, suspect_rounds, start;
     if (++round == 1) {
         first = highest = resident_bytes();
         first_refusals = refusals;
+        start = time(NULL);
     }
     if (HEAP_IS_EMPTIED && refusals && !first_refusals)
         FAIL("round %ld was refused what round 1 was given, with nothing live in between", round);
@@ -63,7 +64,6 @@ int needs_another_round(void)
         return 1;
     long now = resident_bytes(), gain = now - highest;
     highest = now;
-    alarm(PATIENCE * 6);
     if (now - first > ALLOWANCE) {
         suspect_rounds = round;
         redirect("clock_gettime", hurried_clock_gettime);
@@ -71,5 +71,5 @@ int needs_another_round(void)
         redirect("time", hurried_time);
         return 1;
     }
-    return (gain > 0 || round < FIRST_BURST * 256) && round < LAST_ROUND;
+    return (gain > 0 || (round < FIRST_BURST * 256 && time(NULL) < start + 3)) && round < LAST_ROUND;
 }

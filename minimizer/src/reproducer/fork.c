@@ -4,6 +4,7 @@ void do_fork(void)
     int status;
     pid_t child = fork();
     if (child == 0) {
+        signal(SIGALRM, SIG_DFL);
         alarm(PATIENCE);
         for (size_t size = 8; size <= 4 << 20; size += size < 128 ? 8 : size / 8) {
             char *block = heap.malloc(size);

@@ -52,6 +52,7 @@ void *own_symbol(const char *prefix, const char *function)
 }
 
 static long round_number;
+static volatile sig_atomic_t has_progressed = 1;
 
 /* Whether a fault shows can depend on where the system puts things. Later rounds move them. */
 static void shift_layout(void)

@@ -1,9 +1,21 @@
 /* Not 0, since an allocator might exit with that. */
 #define FINISHED 77
 
+/* A run that is only slow has not hung. */
+static void on_alarm(int number)
+{
+    if (!has_progressed) {
+        signal(number, SIG_DFL);
+        raise(number);
+    }
+    has_progressed = 0;
+    alarm(PATIENCE);
+}
+
 static void run_once(const char *path)
 {
-    alarm(PATIENCE);
+    signal(SIGALRM, on_alarm);
+    alarm(1);
     library = dlopen(path, RTLD_NOW | RTLD_DEEPBIND);
     if (!library || dlinfo(library, RTLD_DI_LINKMAP, &library_map))
         CANNOT_TEST("%s", dlerror());

@@ -191,7 +191,7 @@ static void *play_thread(void *number)
             return NULL;
         if (!is_attached && gc->attach)
             gc->attach();
-        alarm(PATIENCE);
+        has_progressed = 1;
         play(next++);
         pthread_cond_broadcast(&turn_passed);
     }

@@ -42,7 +42,7 @@ pub fn write(trace: &Trace, symptom: &Symptom) -> Scenario {
         if cycle.is_some_and(|[_, end]| index == end) {
             lines.push(match threads {
                 1 => "} while (needs_another_round());".into(),
-                _ => "BARRIER(0, last_round = needs_another_round() ? 0 : at.step); } while (last_round != at.step);"
+                _ => "BARRIER(0, (void)(last_round = needs_another_round() ? 0 : at.step)); } while (last_round != at.step);"
                     .into(),
             });
             continue;

@@ -1,12 +1,12 @@
 /* A PAUSED call stops at one of its instructions, another in each round, while the next few calls go ahead.
  * Some rounds single-step the call to learn its instructions. The others put a breakpoint on one of them. */
 
-enum { TRAP_FLAG = 0x100, BREAKPOINT = 0xcc, MOST_INSTRUCTIONS = 4096 };
+enum { TRAP_FLAG = 0x100, BREAKPOINT = 0xcc, MOST_INSTRUCTIONS = 4096, MOST_STEPS = 50000 };
 
 /* Shared by all rounds. */
 static struct path { long rounds, steps, count; uint32_t offsets[MOST_INSTRUCTIONS]; } *paths;
 static unsigned char *_Atomic breakpoint, covered;
-static __thread struct { struct path *path; long step, until; int thread, is_armed; } stepper;
+static __thread struct { struct path *path; long step, until, steps_left; int thread, is_armed; } stepper;
 
 static double seconds(void)
 {
@@ -36,8 +36,11 @@ static void on_trap(int signal, siginfo_t *info, void *context)
 {
     greg_t *next = &((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
     (void)signal;
-    if (info->si_code == TRAP_TRACE)
+    if (info->si_code == TRAP_TRACE) {
+        if (--stepper.steps_left <= 0)
+            ((ucontext_t *)context)->uc_mcontext.gregs[REG_EFL] &= ~TRAP_FLAG;
         return learn(stepper.path, *next - library_map->l_addr);
+    }
     remove_breakpoint();
     --*next;
     if (!stepper.is_armed)
@@ -55,6 +58,11 @@ static void set_trap_flag(int is_set)
 {
     __asm__ volatile("sub $128, %%rsp; pushf; andq $~0x100, (%%rsp); or %0, (%%rsp); popf; lea 128(%%rsp), %%rsp"
                      : : "r"((long)is_set * TRAP_FLAG) : "memory", "cc");
+}
+
+static void resume_stepping(int is_on)
+{
+    set_trap_flag(is_on && stepper.steps_left > 0);
 }
 
 /* Most races lie just before or after a locked instruction, or an xchg. */
@@ -76,8 +84,10 @@ void begin_pause(const struct place *at, long number, long others)
     stepper.path = path, stepper.thread = at->self, stepper.step = at->step, stepper.until = at->step + others;
     stepper.is_armed = 1;
     /* A step can take as long as a tenth of a round. The path may change with where other calls stopped. */
-    if (!path->count || path->rounds++ > path->steps)
+    if (!path->count || path->rounds++ > path->steps) {
+        stepper.steps_left = MOST_STEPS;
         return set_trap_flag(1);
+    }
     unsigned char *place = (unsigned char *)library_map->l_addr + choose_offset(path);
     if (mprotect((void *)((uintptr_t)place & -4096), 4096, PROT_READ | PROT_WRITE | PROT_EXEC))
         CANNOT_TEST("the library's code cannot be made writable");
@@ -87,6 +97,7 @@ void begin_pause(const struct place *at, long number, long others)
 void end_pause(void)
 {
     set_trap_flag(0);
+    stepper.steps_left = 0;
     if (stepper.is_armed) {
         stepper.is_armed = 0;
         remove_breakpoint();

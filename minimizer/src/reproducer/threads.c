@@ -51,6 +51,9 @@ static void *live(void *start)
 
 void start_thread(const struct place *at, int thread)
 {
+    /* In a later round of a cycle, it may still be running. */
+    if (handles[thread])
+        return;
     starts[thread] = *at;
     starts[thread].self = thread;
     if (pthread_create(&handles[thread], NULL, live, &starts[thread]))
@@ -61,7 +64,7 @@ void start_thread(const struct place *at, int thread)
 #define AFTER(thread, source) if (at.self == thread) await_thread(&at, source)
 #define BARRIER(thread, call) if (at.self == thread) await_all(&at); ON(thread, call); await_thread(&at, thread)
 #define START(thread) if (at.self == 0) start_thread(&at, thread); __attribute__((fallthrough)); case thread:
-#define EXIT(thread) if (is_mine(&at, thread, thread)) return; if (at.self == 0) pthread_join(handles[thread], NULL), finish(thread, at.step)
+#define EXIT(thread) if (is_mine(&at, thread, thread)) return; if (at.self == 0) pthread_join(handles[thread], NULL), handles[thread] = 0, finish(thread, at.step)
 #define NOTHING (void)0
 
 static __thread timer_t jitter_timer;
