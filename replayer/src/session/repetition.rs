@@ -14,6 +14,7 @@ impl Session<'_> {
         let can_repeat = self.build.candidate.contract.reclaims && self.header.concurrency != Concurrency::Controlled;
         if matches!(checked.event.op, Op::Snapshot) && can_repeat {
             if let Some(cycle) = image.cycle.take().filter(Cycle::is_closed) {
+                // So that a fault of the first round is not taken for one of a later round.
                 self.settle(image, false)?;
                 self.repeat(image, &cycle, checked.number).map_err(|stop| match stop {
                     Stop::Found(finding) => Finding { cycle_end: Some(checked.number), ..*finding }.into(),
