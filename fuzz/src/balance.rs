@@ -29,6 +29,7 @@ pub enum Class {
     BriefThreads,
     Controlled,
     BriefControlled,
+    Skirmishes,
 }
 
 impl Class {
@@ -40,6 +41,8 @@ impl Class {
             // A collector's threads take turns, so they cost no more and have no races to find.
             _ if trace.header.profile == Profile::Collector => Class::Plain,
             _ if has(|event| event.op.injects()) => Class::Faults,
+            // Only there does the main thread take part.
+            Concurrency::Controlled if has(|event| event.thread == 0 && event.op.is_call()) => Class::Skirmishes,
             Concurrency::Controlled if is_brief => Class::BriefControlled,
             Concurrency::Controlled => Class::Controlled,
             _ if is_cycle && is_threaded => Class::ThreadedCycles,
@@ -63,7 +66,8 @@ impl Class {
             Class::Threads => 30,
             Class::BriefThreads if is_controlled => 1,
             Class::BriefThreads => 4,
-            Class::Controlled => 23,
+            Class::Controlled => 18,
+            Class::Skirmishes => 12,
             Class::BriefControlled => 10,
         }
     }

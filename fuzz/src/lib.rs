@@ -12,6 +12,7 @@ mod generate;
 mod interleave;
 pub mod misuse;
 mod prune;
+mod race;
 mod recipe;
 mod reduce;
 mod report;

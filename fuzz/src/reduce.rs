@@ -1,12 +1,15 @@
 //! Confirms a failure, reduces it, and measures how often the result shows it.
 
 use std::sync::RwLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use lma_minimizer::{Failure, Problem, Rate};
-use lma_replayer::{Finding, Kind, Replayer, Watch};
-use lmatrace::{Concurrency, Op, Trace};
+use lma_replayer::{Exploration, Finding, Kind, Replayer, Watch};
+use lmatrace::{Concurrency, Trace};
 
+use crate::race::{self, is_preempted};
 use crate::reschedule::Schedule;
 use crate::search::LIGHT_BYTES;
 
@@ -14,10 +17,10 @@ use crate::search::LIGHT_BYTES;
 const RACE_PATIENCE: Duration = Duration::from_millis(1500);
 /// A leak can make an allocator ever slower, and its proof must not hold up the other findings.
 const PROOF_TIME: Duration = Duration::from_secs(45);
-/// Random schedules that each edit of a controlled trace gets, in one round of reduction after another.
-const RESCHEDULES: [u64; 3] = [0, 6, 40];
-/// A finding of this few calls is not worth more effort.
-pub const SHORT_ENOUGH: u64 = 5;
+/// Removals that can reduce a race at all have mostly done so once this many events have run.
+const WORK_BEFORE_ANNEALING: usize = 150_000;
+/// Starting a worker takes as long as this many events.
+const WORK_OF_A_RUN: usize = 300;
 
 #[derive(Clone, Debug)]
 pub struct Reduced {
@@ -26,6 +29,11 @@ pub struct Reduced {
     pub rate: Rate,
     /// Other findings that come first in this trace, and must be ignored for this one to show.
     pub ignored: Vec<String>,
+}
+
+/// Such a finding is not worth more effort.
+pub fn is_short_enough(calls: u64, threads: usize) -> bool {
+    calls <= 5 && threads <= race::FEW_THREADS
 }
 
 /// Whether two runs can differ.
@@ -123,7 +131,9 @@ impl Reduced {
         let signature = &self.finding.signature;
         let is_same = |finding: &Finding| finding.signature == *signature;
         // Haste makes hangs and leaks quick to reduce, and can mislead. The result is confirmed without it.
-        let is_hasty = matches!(self.finding.kind, Kind::Hang | Kind::Leak);
+        // Edits often make a race hang, too.
+        let is_slow = matches!(self.finding.kind, Kind::Hang | Kind::Leak);
+        let is_hasty = is_slow || is_preempted(&self.trace);
         let mut watch = Watch { ignored: self.ignored.clone(), is_hasty, ..Watch::default() };
         let failing = |trace: &Trace, watch: Watch| {
             replayer.observe(trace, watch).ok().filter(|run| run.verdict.finding.as_ref().is_some_and(is_same))
@@ -137,40 +147,43 @@ impl Reduced {
         // A misalignment that shows in any address layout must not be reduced to one that shows only in the lab's.
         let is_robust = |trace: &Trace| (1..=3).all(|shift| failing(trace, Watch { shift, ..watch.clone() }).is_some());
         let stays_robust = self.finding.kind == Kind::Misaligned && !needs_luck(&self.trace) && is_robust(&self.trace);
-        let schedule_of = |trace: &Trace| {
-            let is_preempted = trace.events.iter().any(|event| matches!(event.op, Op::Preempt { .. }));
-            is_preempted.then(|| Schedule::new(trace, observe(trace, None)))
-        };
-        let schedule = RwLock::new(schedule_of(&self.trace));
-        let go_on = |best: &Trace| {
-            let is_stale = |schedule: &Option<Schedule>| schedule.as_ref().is_some_and(|known| known.of != *best);
-            if is_stale(&schedule.read().expect("nothing panics under it")) {
-                *schedule.write().expect("nothing panics under it") = schedule_of(best);
-            }
-            go_on(best)
-        };
-        let test = |trace: &Trace, tries: u64| {
+        let schedule_of = |trace: &Trace| is_preempted(trace).then(|| Schedule::new(trace, observe(trace, None)));
+        let (schedule, work) = (RwLock::new(schedule_of(&self.trace)), AtomicUsize::new(0));
+        let test = |trace: &Trace| {
+            work.fetch_add(WORK_OF_A_RUN + trace.events.len(), Relaxed);
             if let Some(run) = observe(trace, None) {
                 return run.verdict.finding.as_ref().filter(|_| !stays_robust || is_robust(trace)).map(failure);
             }
             let schedule = schedule.read().expect("nothing panics under it");
-            let schedule = schedule.as_ref().filter(|_| trace.header.concurrency == Concurrency::Controlled)?;
-            schedule.attempts(trace, tries).into_iter().find_map(|(trace, exploration)| {
-                let revised = Some(observe(&trace, Some(exploration))?.scheduled(&trace));
-                Some(Failure { revised, ..Failure::default() })
-            })
+            let adapted = schedule.as_ref().filter(|_| is_preempted(trace))?.adapt(trace)?;
+            let revised = Some(observe(&adapted, Some(Exploration::Landmarks))?.scheduled(&adapted));
+            Some(Failure { revised, ..Failure::default() })
         };
         // A race that showed every time so far is still a race.
         let rate = Rate { runs: self.rate.runs + u32::from(needs_luck(&self.trace)), ..self.rate };
-        let (mut best, mut place) = (self.trace.clone(), failure(&self.finding));
-        for tries in RESCHEDULES {
-            let test = |trace: &Trace| test(trace, tries);
-            let mut problem = Problem::new(best, place, rate, &test, &go_on);
+        let minimize = |trace: Trace, place: Failure, most_for_a_race: usize| {
+            let go_on = |best: &Trace| {
+                let is_stale = |schedule: &Option<Schedule>| schedule.as_ref().is_some_and(|known| known.of != *best);
+                if is_stale(&schedule.read().expect("nothing panics under it")) {
+                    *schedule.write().expect("nothing panics under it") = schedule_of(best);
+                }
+                go_on(best) && (work.load(Relaxed) < most_for_a_race || !is_preempted(best))
+            };
+            let mut problem = Problem::new(trace, place, rate, &test, &go_on);
             // With the smallest sizes, a leak would take the most rounds to show.
             problem.keeps_numbers = self.finding.kind == Kind::Leak;
             lma_minimizer::minimize(&mut problem);
-            (best, place) = (problem.best().clone(), problem.failure().clone());
-            if best.header.concurrency != Concurrency::Controlled || best.calls() <= SHORT_ENOUGH {
+            problem.best().clone()
+        };
+        let mut best = minimize(self.trace.clone(), failure(&self.finding), WORK_BEFORE_ANNEALING);
+        while is_preempted(&best) && go_on(&best) {
+            // Each run of a hang takes too long for that.
+            if !is_slow && !is_short_enough(best.calls(), race::threads(&best)) {
+                best = race::anneal(&best, &observe, go_on);
+            }
+            let annealed = best.calls();
+            best = minimize(best, Failure::default(), usize::MAX);
+            if best.calls() > annealed / 2 || annealed == 0 {
                 break;
             }
         }

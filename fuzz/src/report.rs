@@ -84,14 +84,13 @@ pub fn save_finding(parent: &Path, candidate: &Candidate, reduced: &Reduced) -> 
     let Reduced { trace, finding, rate, .. } = reduced;
     let build_id = candidate.build_id()?;
     let folder = parent.join(format!("{}-{build_id:.8}", lma_corpus::plain_name(&finding.signature)));
-    let threads: foldhash::HashSet<_> = trace.events.iter().map(|event| event.thread).collect();
     let reported = Reported {
         kind: finding.kind,
         signature: finding.signature.clone(),
         allocator: candidate.name.clone(),
         build_id,
         calls: trace.calls(),
-        threads: threads.len(),
+        threads: crate::race::threads(trace),
         reproduced: rate.failures,
         runs: rate.runs,
         trace: folder.join("trace.txt"),

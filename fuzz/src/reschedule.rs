@@ -4,11 +4,8 @@
 //! needs is the instruction at which a call stops, and the calls that go ahead meanwhile.
 
 use foldhash::HashMap;
-use lma_replayer::{Exploration, Observed};
+use lma_replayer::Observed;
 use lmatrace::{Op, Trace};
-
-/// With more sites than this, random preemptions at them are too unlikely to fit.
-const MOST_SITES: usize = 4;
 
 /// Names an event in a way that outlasts the removal of others: its object or else its thread, its kind, and how
 /// many such came before.
@@ -24,7 +21,6 @@ struct Pause {
 /// What the preemptions of one failing trace did.
 pub struct Schedule {
     pub of: Trace,
-    sites: Vec<u32>,
     pauses: HashMap<Name, Pause>,
 }
 
@@ -44,7 +40,6 @@ fn names(trace: &Trace) -> Vec<Name> {
 impl Schedule {
     /// Without a `run` there is nothing to go by.
     pub fn new(trace: &Trace, run: Option<Observed>) -> Self {
-        let sites = run.as_ref().map(Observed::preempted_sites).unwrap_or_default();
         let (names, calls) = (names(trace), run.map(|run| run.observations).unwrap_or_default());
         let name = |call: &lma_replayer::Observation| names[call.event as usize - 1];
         let pauses = calls.iter().filter_map(|paused| {
@@ -54,19 +49,11 @@ impl Schedule {
             let meanwhile = calls.iter().filter(|call| call.finished.is_some_and(is_meanwhile)).map(name).collect();
             Some((name(paused), Pause { landmark: preemption.landmark, events: preemption.events, meanwhile }))
         });
-        Self { of: trace.clone(), sites, pauses: pauses.collect() }
-    }
-
-    /// Ways to run `edited`, the likeliest first. `tries` of them preempt at random, at the same instructions.
-    pub fn attempts(&self, edited: &Trace, tries: u64) -> Vec<(Trace, Exploration)> {
-        let adapted = self.adapt(edited).map(|adapted| (adapted, Exploration::Landmarks));
-        let seeds = (0..tries).filter(|_| (1..=MOST_SITES).contains(&self.sites.len()));
-        let focused = seeds.map(|seed| (edited.clone(), Exploration::Focus { seed, sites: self.sites.clone() }));
-        adapted.into_iter().chain(focused).collect()
+        Self { of: trace.clone(), pauses: pauses.collect() }
     }
 
     /// Makes each preemption that is left stop at its landmark, for those of its events that are left.
-    fn adapt(&self, edited: &Trace) -> Option<Trace> {
+    pub fn adapt(&self, edited: &Trace) -> Option<Trace> {
         let (names, mut adapted, mut is_paused) = (names(edited), edited.clone(), false);
         let left: foldhash::HashSet<_> = names.iter().collect();
         let mut next_calls = HashMap::default();

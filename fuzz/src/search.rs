@@ -226,6 +226,7 @@ impl Search {
         // Two or three preemptions are wasted on a long trace.
         let (is_short, seed, one_in) = (trace.events.len() < 60, rng.u64(..), 2 << rng.u32(..4));
         Ok(Some(match rng.u8(..8) {
+            ..4 if matches!(Class::of(trace), Class::Skirmishes) => Exploration::Swaps { seed },
             0 if is_short => {
                 Exploration::Pct { seed, depth: rng.u32(2..=4), points: self.run(0, trace, None)?.points() }
             }

@@ -15,6 +15,7 @@ use lmatrace::{Reader, Trace};
 use serde::Serialize;
 
 use crate::engine::{self, Engine};
+use crate::race::is_preempted;
 pub use crate::search::Counts;
 use crate::search::{Brief, Note};
 pub use crate::triage::Unconfirmed;
@@ -23,6 +24,8 @@ use crate::{Cost, Reported};
 
 /// For all the reductions that are left when the search ends.
 const GRACE: Duration = Duration::from_secs(20);
+/// Annealing starts afresh with each reduction, so a race gets a longer one while no new signature waits.
+const RACE_REDUCTION: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(100);
 
 pub struct Plan {
@@ -76,6 +79,14 @@ enum Work {
     Cost(usize, Trace),
 }
 
+/// Between the search and its triage.
+#[derive(Default)]
+struct Flags {
+    is_enough: AtomicBool,
+    /// The first sample of some signature is waiting.
+    has_news: AtomicBool,
+}
+
 impl Outcome {
     pub fn not_run(status: Status, reason: Option<String>, seed: u64) -> Self {
         let (counts, findings, costs, unconfirmed) = Default::default();
@@ -122,15 +133,15 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
     let (sender, receiver) = mpsc::channel();
     replay_corpus(&plan.corpus, &replayers, &sender)?;
     let mut triage = Triage::new(&replayers, &plan.corpus, &plan.out);
-    let is_enough = AtomicBool::new(false);
+    let flags = Flags::default();
     let (searched, triaged) = std::thread::scope(|scope| {
         let triaging = scope.spawn(|| {
-            let outcome = work_off(&mut triage, receiver, plan.max_findings, &is_enough, observer);
-            is_enough.store(true, Relaxed);
+            let outcome = work_off(&mut triage, receiver, plan.max_findings, &flags, observer);
+            flags.is_enough.store(true, Relaxed);
             outcome
         });
-        let go_on = || start.elapsed() < plan.time && !is_enough.load(Relaxed) && !observer.is_cancelled();
-        (search(plan, &brief, sender, start, go_on, observer), triaging.join().expect("triage does not panic"))
+        let go_on = || start.elapsed() < plan.time && !flags.is_enough.load(Relaxed) && !observer.is_cancelled();
+        (search(plan, &brief, sender, &flags, start, go_on, observer), triaging.join().expect("triage does not panic"))
     });
     triaged?;
 
@@ -180,6 +191,7 @@ fn search(
     plan: &Plan,
     brief: &Brief,
     sender: Sender<Work>,
+    flags: &Flags,
     start: Instant,
     go_on: impl Fn() -> bool,
     observer: &dyn Observer,
@@ -196,6 +208,7 @@ fn search(
         anyhow::Ok(trace)
     };
     let (mut total, mut trouble, mut buffer) = (Counts::default(), None, vec![0; 1 << 16]);
+    let mut signatures = foldhash::HashSet::default();
     loop {
         if !go_on() && !jobs.is_empty() {
             jobs.clear();
@@ -219,7 +232,9 @@ fn search(
                 Note::Cost { side, trace } => Work::Cost(side, take(&trace)?),
             },
         };
+        let is_news = matches!(&work, Work::Failure(sample) if signatures.insert(sample.signature.clone()));
         sender.send(work).ok();
+        flags.has_news.fetch_or(is_news, Relaxed);
     }
     plan.engine.harvest(brief)?;
     Ok((total, trouble))
@@ -230,11 +245,12 @@ fn work_off(
     triage: &mut Triage<'_>,
     receiver: Receiver<Work>,
     max_findings: usize,
-    is_enough: &AtomicBool,
+    flags: &Flags,
     observer: &dyn Observer,
 ) -> anyhow::Result<()> {
     let (mut samples, mut costs, mut deadline) = (Vec::new(), Vec::new(), None::<Instant>);
     loop {
+        flags.has_news.store(false, Relaxed);
         loop {
             match receiver.recv_timeout(if samples.is_empty() && costs.is_empty() { TICK } else { Duration::ZERO }) {
                 Ok(Work::Failure(sample)) => samples.push(sample),
@@ -248,7 +264,7 @@ fn work_off(
         }
         let is_unfinished = triage.unfinished.take().map(|sample| samples.push(sample)).is_some();
         let is_full = triage.known.len() >= max_findings;
-        if is_full && !is_enough.swap(true, Relaxed) {
+        if is_full && !flags.is_enough.swap(true, Relaxed) {
             // Time to finish the reduction, or for one more try at a shorter trace.
             deadline = Some(Instant::now() + if is_unfinished { GRACE } else { REDUCTION / 2 });
         }
@@ -272,13 +288,14 @@ fn work_off(
         let waiting: foldhash::HashSet<_> = samples.iter().map(|sample| &sample.signature).collect();
         let share =
             |deadline: Instant| deadline.saturating_duration_since(Instant::now()) / waiting.len().max(1) as u32;
-        let budget = deadline.map_or(REDUCTION, |deadline| share(deadline).min(REDUCTION));
+        let is_known_race = samples.last().is_some_and(|sample| triage.is_known(sample) && is_preempted(&sample.trace));
+        let most = if is_known_race { RACE_REDUCTION } else { REDUCTION };
+        let budget = deadline.map_or(most, |deadline| share(deadline).min(most));
         if let Some(sample) = samples.pop() {
             observer.reducing(Some(&sample.signature));
-            triage
-                .take(&sample, budget, &|| !observer.is_cancelled())?
-                .into_iter()
-                .for_each(|finding| observer.found(finding));
+            let start = Instant::now();
+            let go_on = || !observer.is_cancelled() && (start.elapsed() < REDUCTION || !flags.has_news.load(Relaxed));
+            triage.take(&sample, budget, &go_on)?.into_iter().for_each(|finding| observer.found(finding));
             observer.reducing(None);
         } else if let Some((side, trace)) = costs.pop().filter(|_| !is_late) {
             costs.retain(|cost| cost.0 != side);

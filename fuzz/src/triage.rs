@@ -9,7 +9,8 @@ use lma_replayer::{Finding, Kind, Replayer};
 use lmatrace::Trace;
 use serde::Serialize;
 
-use crate::reduce::{SHORT_ENOUGH, confirm, needs_luck, prove_leak};
+use crate::race::burden;
+use crate::reduce::{confirm, is_short_enough, needs_luck, prove_leak};
 use crate::{Reported, save_finding};
 
 /// The most time for one reduction.
@@ -71,6 +72,7 @@ fn fault_site(finding: &Finding) -> Option<Vec<(&str, u64)>> {
 pub struct Known {
     side: usize,
     pub reported: Reported,
+    burden: f64,
     reductions: u32,
     /// The corpus entry that this run added for it.
     stored: Option<PathBuf>,
@@ -114,7 +116,9 @@ impl<'a> Triage<'a> {
     pub fn is_promising(&self, sample: &Sample) -> bool {
         match self.position(sample.side, &sample.signature).map(|index| &self.known[index]) {
             Some(known) if known.reported.signature != sample.signature => false,
-            Some(known) => known.reported.calls > SHORT_ENOUGH && known.reductions < MOST_REDUCTIONS,
+            Some(Known { reported, reductions, .. }) => {
+                !is_short_enough(reported.calls, reported.threads) && *reductions < MOST_REDUCTIONS
+            }
             None => self.misses(sample) < MOST_MISSES,
         }
     }
@@ -166,9 +170,10 @@ impl<'a> Triage<'a> {
 
         let found_after =
             earlier.map_or(Some(self.start.elapsed().as_secs_f64()), |index| self.known[index].reported.found_after);
-        let (calls, start) = (confirmed.trace.calls(), Instant::now());
-        let reduced = confirmed.reduce(replayer, &within(budget));
-        self.unfinished = (start.elapsed() > budget && reduced.trace.calls() < calls).then(|| Sample {
+        let (before, is_in_time) = (burden(&confirmed.trace), within(budget));
+        let reduced = confirmed.reduce(replayer, &is_in_time);
+        let is_cut_short = !is_in_time(&reduced.trace);
+        self.unfinished = (is_cut_short && burden(&reduced.trace) < before).then(|| Sample {
             side: sample.side,
             signature: reduced.finding.signature.clone(),
             ignored: reduced.ignored.clone(),
@@ -177,9 +182,10 @@ impl<'a> Triage<'a> {
         if let Some(known) = earlier.map(|index| &mut self.known[index]) {
             known.reductions += 1;
             let was_flaky = known.reported.reproduced < known.reported.runs;
-            if (reduced.is_flaky(), reduced.trace.calls()) >= (was_flaky, known.reported.calls) {
+            if (reduced.is_flaky(), burden(&reduced.trace)) >= (was_flaky, known.burden) {
                 return Ok(None);
             }
+            known.burden = burden(&reduced.trace);
         }
         let mut reported = save_finding(&folder, candidate, &reduced)?;
         reported.found_after = found_after;
@@ -189,7 +195,13 @@ impl<'a> Triage<'a> {
             self.corpus.add(Shelf::Findings, &reported.signature, &reduced.trace, &reduced.provenance(candidate))?;
         let stored = is_new.then_some(path);
         let Some(known) = earlier.map(|index| &mut self.known[index]) else {
-            self.known.push(Known { side: sample.side, reported, reductions: 1, stored });
+            self.known.push(Known {
+                side: sample.side,
+                reported,
+                burden: burden(&reduced.trace),
+                reductions: 1,
+                stored,
+            });
             return Ok(self.known.last().map(|known| &known.reported));
         };
         known.reported = Reported { also_seen_as: std::mem::take(&mut known.reported.also_seen_as), ..reported };

@@ -90,6 +90,8 @@ pub struct Outcome {
     pub preempted_after: AtomicU32,
     /// Under the controlled scheduler: how many had finished once it had, or 0.
     pub finished: AtomicU32,
+    /// Under the controlled scheduler: the turns in which it began and last went on.
+    pub turns: [AtomicU32; 2],
 }
 
 /// What a thread writes down when it gets a signal.

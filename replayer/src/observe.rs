@@ -64,6 +64,8 @@ pub struct Observation {
     pub preemption: Option<Preemption>,
     /// Under the controlled scheduler: how many events finished before it did.
     pub finished: Option<u32>,
+    /// Under the controlled scheduler: the turns in which it began and last went on. Each turn is one event's.
+    pub turns: [u32; 2],
 }
 
 #[derive(Clone, Debug)]

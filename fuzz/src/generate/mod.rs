@@ -6,6 +6,7 @@ pub mod graph;
 mod marathons;
 mod requests;
 mod shapes;
+pub mod skirmish;
 mod threads;
 
 use fastrand::Rng;
@@ -48,7 +49,7 @@ struct Stage<'a> {
 type Shape = fn(&mut Stage<'_>);
 
 /// Takes an option by weight, so that nearby bytes mean the same option.
-fn weighted<T: Copy>(byte: u8, options: &[(u32, T)]) -> T {
+pub fn weighted<T: Copy>(byte: u8, options: &[(u32, T)]) -> T {
     let total: u32 = options.iter().map(|option| option.0).sum();
     let mut left = u32::from(byte) * total / 256;
     options
@@ -59,7 +60,7 @@ fn weighted<T: Copy>(byte: u8, options: &[(u32, T)]) -> T {
 }
 
 /// A number from 1 to `most`, where each doubling is as likely as the next.
-fn magnitude(fraction: f64, most: u64) -> u64 {
+pub fn magnitude(fraction: f64, most: u64) -> u64 {
     ((most as f64 + 1.0).powf(fraction) as u64).clamp(1, most.max(1))
 }
 
@@ -69,6 +70,7 @@ enum Theme {
     Marathon,
     Cycles,
     Faults,
+    Skirmish,
 }
 
 impl Generator {
@@ -83,19 +85,23 @@ impl Generator {
         let threads = u32::from(self.scope.threads && self.contract.threads);
         let (cycles, faults) =
             (u32::from(self.contract.reclaims), u32::from(self.scope.faults && self.contract.survives_refusal));
+        let controlled = u32::from(self.scope.controlled);
         let (theme, is_threaded) = weighted(
             head.mode,
             &[
                 (21, (Theme::Calls, false)),
                 (1, (Theme::Marathon, false)),
                 (24 * threads, (Theme::Calls, true)),
+                (8 * threads * controlled, (Theme::Skirmish, true)),
                 (3 * cycles, (Theme::Cycles, false)),
                 (3 * cycles * threads, (Theme::Cycles, true)),
                 (9 * faults, (Theme::Faults, false)),
                 (faults * threads, (Theme::Faults, true)),
             ],
         );
-        let controlled = u32::from(self.scope.controlled);
+        if theme == Theme::Skirmish {
+            return self.skirmish(&mut Rng::with_seed(u64::from(head.seed) << 16 | u64::from(head.palette)));
+        }
         let schedulers = match theme {
             Theme::Cycles => [
                 (4, Concurrency::Serial),
@@ -141,7 +147,7 @@ impl Generator {
             stage.trace.take_turn(phase.thread.into());
             match theme {
                 Theme::Calls => stage.prelude(),
-                Theme::Marathon | Theme::Cycles => {}
+                Theme::Marathon | Theme::Cycles | Theme::Skirmish => {}
                 Theme::Faults => stage.inject(is_threaded, index == 0),
             }
             // Threads race only where they meet, and that is mostly within one class.
@@ -158,6 +164,12 @@ impl Generator {
             weighted(phase.shape, shapes)(&mut stage);
         }
         trace.finish(head.ending)
+    }
+
+    fn skirmish(&self, rng: &mut Rng) -> Trace {
+        let edge = rng.choice(&self.terrain.edges).copied().filter(|_| rng.u8(..4) == 0);
+        let size = edge.unwrap_or_else(|| skirmish::large_size(rng)).min(self.contract.max_size.unwrap_or(u64::MAX));
+        skirmish::generate(size, self.contract.remote_free, rng)
     }
 }
 

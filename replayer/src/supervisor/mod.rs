@@ -256,7 +256,7 @@ impl Supervisor {
                 landmark: take(&outcome.landmark),
                 after: take(&outcome.preempted_after),
             });
-            let finished = take(&outcome.finished).checked_sub(1);
+            let (finished, turns) = (take(&outcome.finished).checked_sub(1), outcome.turns.each_ref().map(take));
             let (address, usable) = (outcome.address.load(Relaxed), outcome.usable.load(Relaxed));
             outcome.address.store(0, Relaxed);
             if has_begun + points > 0 && detail.event > observations.last().map_or(0, |latest| latest.event) {
@@ -268,6 +268,7 @@ impl Supervisor {
                     points,
                     preemption,
                     finished,
+                    turns,
                 });
             }
         }

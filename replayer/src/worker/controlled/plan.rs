@@ -113,6 +113,11 @@ impl Plan {
         self.turns += 1;
         let (view, turn) = (self.view, self.turns);
         let member = self.member(thread);
+        let [first, last] = &view.outcomes[view.runs[member.runs[0] as usize].start as usize].turns;
+        if member.state == State::BetweenCalls {
+            first.store(turn as u32, Relaxed);
+        }
+        last.store(turn as u32, Relaxed);
         (member.state, member.latest_turn, member.watch) = (State::Running, turn, None);
         (view, member.runs[0])
     }

@@ -1,0 +1,141 @@
+//! A controlled run in the order in which it happened.
+//!
+//! A trace says for how many events a call stops, and its thread's later calls stay where the file has them, so any edit
+//! shifts the whole schedule. A script says where the call goes on, and an edit changes only its own surroundings.
+
+use foldhash::HashMap;
+use lma_replayer::Observed;
+use lmatrace::{Event, Header, Op, ThreadId, Trace};
+
+/// Longer than any pause in a script.
+const FOR_GOOD: u32 = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Line {
+    Begin {
+        thread: ThreadId,
+        op: Op,
+        hold: Option<Hold>,
+    },
+    /// The call with this tag goes on to its end. So does any call once its thread begins another.
+    Resume {
+        tag: usize,
+    },
+}
+
+/// Other calls go ahead during this one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Hold {
+    pub tag: usize,
+    /// Where it is preempted. Without one, it waits for a lock.
+    pub landmark: Option<u32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Script {
+    pub header: Header,
+    pub main: ThreadId,
+    pub lines: Vec<Line>,
+}
+
+/// A call that is under way while a script is written out.
+struct Held {
+    thread: ThreadId,
+    hold: Hold,
+    /// Where its events start in the trace.
+    place: usize,
+    finished_before: u32,
+}
+
+/// Such events only hold a trace's threads in order, which the lines of a script do by themselves.
+fn is_ordering(op: Op) -> bool {
+    matches!(op, Op::Attach | Op::Barrier | Op::YieldHint { .. } | Op::Transfer { .. })
+}
+
+impl Script {
+    /// Leaves out what the run never began.
+    pub fn of(trace: &Trace, run: &Observed) -> Self {
+        let mut lines = Vec::new();
+        for (tag, call) in run.observations.iter().enumerate().filter(|(_, call)| !is_ordering(call.op)) {
+            let (thread, [first, last]) = (trace.events[call.event as usize - 1].thread, call.turns);
+            let landmark = call.preemption.map(|preemption| preemption.landmark);
+            // A preemption during which nothing else could go on has changed nothing.
+            let is_held = last > first + 1 || first == last && landmark.is_some();
+            lines.push((first, Line::Begin { thread, op: call.op, hold: is_held.then_some(Hold { tag, landmark }) }));
+            lines.extend((is_held && last > first).then_some((last, Line::Resume { tag })));
+        }
+        lines.sort_by_key(|&(turn, _)| turn);
+        let (header, main) = (trace.header.clone(), trace.events.first().map_or(0, |first| first.thread));
+        Self { header, main, lines: lines.into_iter().map(|(_, line)| line).collect() }
+    }
+
+    /// The points of its preemptions are landmarks.
+    pub fn trace(&self) -> Trace {
+        let mut trace = Trace::new(self.header.clone());
+        let (mut held, mut finished, mut has_just_stopped) = (Vec::<Held>::new(), 0, false);
+        let mut free_threads = vec![self.main];
+        trace.events.push(Event::new(self.main, Op::Attach));
+        for line in self.with_transfers() {
+            let ending = held.iter().position(|call| match line {
+                Line::Begin { thread, .. } => call.thread == thread,
+                Line::Resume { tag } => call.hold.tag == tag,
+            });
+            if let Some(call) = ending.map(|index| held.remove(index)) {
+                // Only a finished event ends a pause, so one must follow the call that has just stopped.
+                if has_just_stopped && let Some(&idle) = free_threads.first() {
+                    trace.events.push(Event::new(idle, Op::YieldHint { micros: 0 }));
+                    finished += 1;
+                    has_just_stopped = false;
+                }
+                if let Op::Preempt { events, .. } = &mut trace.events[call.place].op {
+                    *events = (finished - call.finished_before + u32::from(has_just_stopped)).max(1);
+                }
+                free_threads.push(call.thread);
+                (finished, has_just_stopped) = (finished + 1, false);
+            }
+            let Line::Begin { thread, op, hold } = line else { continue };
+            free_threads.retain(|&free| free != thread);
+            has_just_stopped = hold.is_some();
+            if let Some(hold) = hold {
+                held.push(Held { thread, hold, place: trace.events.len(), finished_before: finished });
+                let preempt = hold.landmark.map(|point| Op::Preempt { point, events: FOR_GOOD });
+                trace.events.extend(preempt.map(|op| Event::new(thread, op)));
+            } else {
+                free_threads.extend((op != Op::Detach).then_some(thread));
+                finished += 1;
+            }
+            trace.events.push(Event::new(thread, op));
+        }
+        trace.repair();
+        trace
+    }
+
+    /// An edge waits for the other thread's latest call. If that one is held, the object must change hands before it.
+    fn with_transfers(&self) -> Vec<Line> {
+        let (mut lines, mut owners) = (Vec::new(), HashMap::default());
+        for &line in &self.lines {
+            if let Line::Begin { thread, op, .. } = line
+                && let Some(object) = op.object()
+                && let Some(owner) = owners.insert(object, thread).filter(|&owner| owner != thread)
+                && let Some(latest) = lines.iter().rposition(|line: &Line| line.thread() == Some(owner))
+                && let Line::Begin { op: busy_with, hold: Some(Hold { tag, .. }), .. } = lines[latest]
+                && busy_with.object() != Some(object)
+                && !lines[latest..].contains(&Line::Resume { tag })
+            {
+                lines.insert(latest, Line::Begin { thread, op: Op::Transfer { object }, hold: None });
+            }
+            lines.push(line);
+        }
+        lines
+    }
+}
+
+impl Line {
+    pub fn thread(&self) -> Option<ThreadId> {
+        if let Line::Begin { thread, .. } = self { Some(*thread) } else { None }
+    }
+
+    pub fn op(&self) -> Option<Op> {
+        if let Line::Begin { op, .. } = self { Some(*op) } else { None }
+    }
+}
