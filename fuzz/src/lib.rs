@@ -20,6 +20,7 @@ mod reschedule;
 mod samples;
 mod search;
 pub mod session;
+mod shrink;
 pub mod suite;
 pub mod targets;
 mod terrain;

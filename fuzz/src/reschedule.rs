@@ -47,7 +47,7 @@ impl Schedule {
             let end = preemption.after.saturating_add(preemption.events).min(paused.finished.unwrap_or(u32::MAX));
             let is_meanwhile = |place: u32| (preemption.after..end).contains(&place);
             let meanwhile = calls.iter().filter(|call| call.finished.is_some_and(is_meanwhile)).map(name).collect();
-            Some((name(paused), Pause { landmark: preemption.landmark, events: preemption.events, meanwhile }))
+            Some((name(paused), Pause { landmark: paused.landmark, events: preemption.events, meanwhile }))
         });
         Self { of: trace.clone(), pauses: pauses.collect() }
     }

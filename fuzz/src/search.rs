@@ -20,7 +20,7 @@ use crate::generate::{Generator, Scope};
 use crate::recipe::Recipe;
 use crate::terrain::Terrain;
 use crate::triage::is_costlier;
-use crate::{explore, feedback};
+use crate::{explore, feedback, race};
 
 /// How much of a block is checked in full, for most traces and for one in eight. More would go on page faults.
 pub const LIGHT_BYTES: u64 = 2 << 10;
@@ -188,6 +188,11 @@ impl Search {
             feedback::record(&trace, &run, counters);
         }
 
+        // An engine sees nothing new in these, and offers them too rarely.
+        for _ in (0..3).filter(|_| matches!(class, Class::Skirmishes)) {
+            let exploration = self.exploration(&trace, rng)?;
+            self.run(0, &trace, exploration)?;
+        }
         if self.sides.len() > 1 {
             let peaks = [run.peak_bytes, self.run(1, &trace, exploration)?.peak_bytes];
             for side in (0..2).filter(|&side| {
@@ -224,15 +229,14 @@ impl Search {
             return Ok(None);
         }
         // Two or three preemptions are wasted on a long trace.
-        let (is_short, seed, one_in) = (trace.events.len() < 60, rng.u64(..), 2 << rng.u32(..4));
+        let (is_short, seed) = (trace.events.len() < 60, rng.u64(..));
         Ok(Some(match rng.u8(..8) {
             ..4 if matches!(Class::of(trace), Class::Skirmishes) => Exploration::Swaps { seed },
             0 if is_short => {
                 Exploration::Pct { seed, depth: rng.u32(2..=4), points: self.run(0, trace, None)?.points() }
             }
             0 | 1 if !is_short => Exploration::Swaps { seed },
-            1..=3 => Exploration::Convoys { seed, one_in: 8 << rng.u32(..7) },
-            _ => Exploration::Sites { seed, one_in },
+            _ => race::any_exploration(rng),
         }))
     }
 

@@ -10,7 +10,8 @@ use lmatrace::Trace;
 use serde::Serialize;
 
 use crate::race::burden;
-use crate::reduce::{confirm, is_short_enough, needs_luck, prove_leak};
+use crate::reduce::{confirm, needs_luck, prove_leak};
+use crate::shrink::is_short_enough;
 use crate::{Reported, save_finding};
 
 /// The most time for one reduction.

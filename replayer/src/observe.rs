@@ -45,8 +45,6 @@ pub enum Exploration {
 pub struct Preemption {
     pub point: u32,
     pub events: u32,
-    /// The site, an offset in the candidate's code, above a byte that counts the call's visits to it.
-    pub landmark: u32,
     /// How many events had finished by then.
     pub after: u32,
 }
@@ -62,6 +60,9 @@ pub struct Observation {
     /// The scheduling points that it passed.
     pub points: u32,
     pub preemption: Option<Preemption>,
+    /// Where it was preempted, or else first had to wait, or 0. It is the site, an offset in the candidate's code, above
+    /// a byte that counts the call's visits to it.
+    pub landmark: u32,
     /// Under the controlled scheduler: how many events finished before it did.
     pub finished: Option<u32>,
     /// Under the controlled scheduler: the turns in which it began and last went on. Each turn is one event's.
@@ -88,7 +89,7 @@ impl Observed {
     /// Each once.
     pub fn preempted_sites(&self) -> Vec<u32> {
         let mut sites: Vec<_> =
-            self.observations.iter().filter_map(|call| Some(call.preemption?.landmark >> 8)).collect();
+            self.observations.iter().filter_map(|call| call.preemption.map(|_| call.landmark >> 8)).collect();
         sites.sort_unstable();
         sites.dedup();
         sites

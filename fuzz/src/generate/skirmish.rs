@@ -12,10 +12,9 @@ pub fn large_size(rng: &mut Rng) -> u64 {
     1 << rng.u32(10..=17)
 }
 
-/// Each thread fills and drains. In some traces its neighbour makes the frees, if the contract allows `remote_free`.
-pub fn generate(size: u64, remote_free: bool, rng: &mut Rng) -> Trace {
+/// Each thread fills and drains. If `is_remote`, its neighbour makes half of the frees.
+pub fn generate(size: u64, is_remote: bool, rng: &mut Rng) -> Trace {
     let (calls, height, burst) = (rng.usize(60..=120), rng.usize(4..=10), rng.usize(1..=10));
-    let neighbour = usize::from(remote_free && rng.u8(..6) == 0);
     let mut pools = [const { (Vec::<ObjectId>::new(), false) }; THREADS];
     let mut trace = Trace::new(Header { concurrency: Concurrency::Controlled, ..Header::new(Origin::Generated) });
     while trace.events.len() < calls {
@@ -24,6 +23,7 @@ pub fn generate(size: u64, remote_free: bool, rng: &mut Rng) -> Trace {
             let (pool, is_draining) = &mut pools[member];
             *is_draining = pool.len() >= height || *is_draining && !pool.is_empty();
             let object = trace.events.len() as ObjectId + 1;
+            let neighbour = usize::from(is_remote && rng.bool());
             trace.events.push(match pool.pop_if(|_| *is_draining) {
                 Some(object) => Event::new(((member + neighbour) % THREADS) as _, Op::free(object)),
                 None => {

@@ -13,6 +13,7 @@ const EDITS: &[(u32, Edit)] = &[
     (6, remove_stretch),
     (2, remove_scattered),
     (2, drop_hold),
+    (1, hold_maintenance),
     (9, reassign_alike),
     (2, merge_threads),
     (9, move_line),
@@ -41,19 +42,16 @@ impl Script {
         script
     }
 
-    fn threads(&self) -> Vec<ThreadId> {
-        let mut threads: Vec<_> = self.lines.iter().filter_map(Line::thread).chain([self.main]).collect();
-        threads.sort_unstable();
-        threads.dedup();
-        threads
-    }
-
     fn any_thread(&self, rng: &mut Rng) -> Option<ThreadId> {
         rng.choice(self.threads())
     }
 
     fn any_line(&self, rng: &mut Rng, is_wanted: impl Fn(&Line) -> bool) -> Option<usize> {
         rng.choice((0..self.lines.len()).filter(|&index| is_wanted(&self.lines[index])).collect::<Vec<_>>())
+    }
+
+    fn any_held(&self, rng: &mut Rng) -> Option<usize> {
+        self.any_line(rng, |line| matches!(line, Line::Begin { hold: Some(_), .. }))
     }
 
     fn any_op(&self, rng: &mut Rng, is_wanted: impl Fn(Op) -> bool) -> Option<usize> {
@@ -108,9 +106,20 @@ fn remove_scattered(script: &mut Script, rng: &mut Rng) -> Option<()> {
 }
 
 fn drop_hold(script: &mut Script, rng: &mut Rng) -> Option<()> {
-    let held = script.any_line(rng, |line| matches!(line, Line::Begin { hold: Some(_), .. }))?;
+    let held = script.any_held(rng)?;
     if let Line::Begin { hold, .. } = &mut script.lines[held] {
         *hold = None;
+    }
+    Some(())
+}
+
+/// What a call does after much freeing, maintenance may do at once.
+fn hold_maintenance(script: &mut Script, rng: &mut Rng) -> Option<()> {
+    let held = script.any_held(rng)?;
+    let Line::Begin { thread, op, hold } = script.lines[held] else { return None };
+    script.lines[held] = Line::Begin { thread, op: Op::Maintain, hold };
+    if rng.bool() {
+        script.lines.insert(held, Line::Begin { thread, op, hold: None });
     }
     Some(())
 }

@@ -44,15 +44,24 @@ pub fn threads(trace: &Trace) -> usize {
     trace.events.iter().map(|event| event.thread).collect::<foldhash::HashSet<_>>().len()
 }
 
-/// How much there is to follow in a trace. A thread counts as ten calls. Any other event, and each use of another
-/// thread's block, counts as half a call.
+/// How much there is to follow in a trace. A thread counts as ten calls, and the first one too many as thirty. Any
+/// other event, and each use of another thread's block, counts as half a call.
 pub fn burden(trace: &Trace) -> f64 {
     let mut creators = foldhash::HashMap::default();
     let is_remote = |event: &&Event| {
         event.op.object().is_some_and(|object| *creators.entry(object).or_insert(event.thread) != event.thread)
     };
-    let remote = trace.events.iter().filter(is_remote).count();
-    (10 * threads(trace)) as f64 + (trace.events.len() + trace.calls() as usize + remote) as f64 / 2.0
+    let (threads, remote) = (threads(trace), trace.events.iter().filter(is_remote).count());
+    (10 * threads + if threads > FEW_THREADS { 20 } else { 0 }) as f64
+        + (trace.events.len() + trace.calls() as usize + remote) as f64 / 2.0
+}
+
+/// A random schedule for a race of which nothing is known.
+pub fn any_exploration(rng: &mut Rng) -> Exploration {
+    match (rng.u8(..5), rng.u64(..)) {
+        (..2, seed) => Exploration::Convoys { seed, one_in: 8 << rng.u32(..7) },
+        (_, seed) => Exploration::Sites { seed, one_in: 2 << rng.u32(..4) },
+    }
 }
 
 /// A failing run.
@@ -82,8 +91,8 @@ impl State {
         let served = self.trace.events.iter().filter(|event| !event.op.failed());
         let own = rng.choice(served.filter_map(|event| event.op.size()).collect::<Vec<_>>());
         let size = own.filter(|_| rng.bool()).unwrap_or_else(|| skirmish::large_size(rng));
-        let has_edges = self.trace.events.iter().any(|event| event.after.is_some());
-        Trace { header: self.trace.header.clone(), ..skirmish::generate(size, has_edges, rng) }
+        let is_remote = self.trace.events.iter().any(|event| event.after.is_some()) && rng.u8(..4) == 0;
+        Trace { header: self.trace.header.clone(), ..skirmish::generate(size, is_remote, rng) }
     }
 
     /// A random schedule of the kind that made it fail.
@@ -146,7 +155,7 @@ impl Annealer<'_> {
     }
 
     fn walk(&mut self, mut current: State) {
-        // With every thread stopped, a trace cannot say which goes on. A script that needs that leads nowhere.
+        // A script stops each call only once, and the failure may need more.
         if (self.failing)(&current.script.trace(), Some(Exploration::Landmarks)).is_none() {
             return;
         }

@@ -27,8 +27,8 @@ pub enum Line {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Hold {
     pub tag: usize,
-    /// Where it is preempted. Without one, it waits for a lock.
-    pub landmark: Option<u32>,
+    /// Where it is preempted. So is a call that waited for a lock, or it would go on as soon as it could.
+    pub landmark: u32,
 }
 
 #[derive(Clone, Debug)]
@@ -58,10 +58,10 @@ impl Script {
         let mut lines = Vec::new();
         for (tag, call) in run.observations.iter().enumerate().filter(|(_, call)| !is_ordering(call.op)) {
             let (thread, [first, last]) = (trace.events[call.event as usize - 1].thread, call.turns);
-            let landmark = call.preemption.map(|preemption| preemption.landmark);
-            // A preemption during which nothing else could go on has changed nothing.
-            let is_held = last > first + 1 || first == last && landmark.is_some();
-            lines.push((first, Line::Begin { thread, op: call.op, hold: is_held.then_some(Hold { tag, landmark }) }));
+            // A stop during which nothing else could go on has changed nothing.
+            let is_held = call.landmark != 0 && last != first + 1;
+            let hold = is_held.then_some(Hold { tag, landmark: call.landmark });
+            lines.push((first, Line::Begin { thread, op: call.op, hold }));
             lines.extend((is_held && last > first).then_some((last, Line::Resume { tag })));
         }
         lines.sort_by_key(|&(turn, _)| turn);
@@ -69,21 +69,38 @@ impl Script {
         Self { header, main, lines: lines.into_iter().map(|(_, line)| line).collect() }
     }
 
+    pub fn threads(&self) -> Vec<ThreadId> {
+        let mut threads: Vec<_> = self.lines.iter().filter_map(Line::thread).chain([self.main]).collect();
+        threads.sort_unstable();
+        threads.dedup();
+        threads
+    }
+
     /// The points of its preemptions are landmarks.
     pub fn trace(&self) -> Trace {
+        let mut threads = self.threads();
+        self.written_for(threads.clone()).unwrap_or_else(|| {
+            threads.extend((0..).find(|spare| !threads.contains(spare)));
+            self.written_for(threads).expect("the spare thread is never held")
+        })
+    }
+
+    /// `None` if it takes one more thread to end a pause at the right time.
+    fn written_for(&self, mut free_threads: Vec<ThreadId>) -> Option<Trace> {
         let mut trace = Trace::new(self.header.clone());
         let (mut held, mut finished, mut has_just_stopped) = (Vec::<Held>::new(), 0, false);
-        let mut free_threads = vec![self.main];
         trace.events.push(Event::new(self.main, Op::Attach));
         for line in self.with_transfers() {
             let ending = held.iter().position(|call| match line {
                 Line::Begin { thread, .. } => call.thread == thread,
                 Line::Resume { tag } => call.hold.tag == tag,
             });
-            if let Some(call) = ending.map(|index| held.remove(index)) {
-                // Only a finished event ends a pause, so one must follow the call that has just stopped.
-                if has_just_stopped && let Some(&idle) = free_threads.first() {
-                    trace.events.push(Event::new(idle, Op::YieldHint { micros: 0 }));
+            if let Some(index) = ending {
+                let call = held.remove(index);
+                // Only a finished event ends a pause, so one must follow the call that has just stopped. Where all
+                // threads are stopped, the earliest goes on by itself.
+                if has_just_stopped && (index > 0 || !free_threads.is_empty()) {
+                    trace.events.push(Event::new(*free_threads.first()?, Op::YieldHint { micros: 0 }));
                     finished += 1;
                     has_just_stopped = false;
                 }
@@ -98,8 +115,7 @@ impl Script {
             has_just_stopped = hold.is_some();
             if let Some(hold) = hold {
                 held.push(Held { thread, hold, place: trace.events.len(), finished_before: finished });
-                let preempt = hold.landmark.map(|point| Op::Preempt { point, events: FOR_GOOD });
-                trace.events.extend(preempt.map(|op| Event::new(thread, op)));
+                trace.events.push(Event::new(thread, Op::Preempt { point: hold.landmark, events: FOR_GOOD }));
             } else {
                 free_threads.extend((op != Op::Detach).then_some(thread));
                 finished += 1;
@@ -107,7 +123,7 @@ impl Script {
             trace.events.push(Event::new(thread, op));
         }
         trace.repair();
-        trace
+        Some(trace)
     }
 
     /// An edge waits for the other thread's latest call. If that one is held, the object must change hands before it.

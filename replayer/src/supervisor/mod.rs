@@ -253,10 +253,10 @@ impl Supervisor {
             let preemption = (point > 0).then(|| Preemption {
                 point,
                 events: take(&outcome.preempted_for),
-                landmark: take(&outcome.landmark),
                 after: take(&outcome.preempted_after),
             });
             let (finished, turns) = (take(&outcome.finished).checked_sub(1), outcome.turns.each_ref().map(take));
+            let landmark = take(&outcome.landmark);
             let (address, usable) = (outcome.address.load(Relaxed), outcome.usable.load(Relaxed));
             outcome.address.store(0, Relaxed);
             if has_begun + points > 0 && detail.event > observations.last().map_or(0, |latest| latest.event) {
@@ -267,6 +267,7 @@ impl Supervisor {
                     usable,
                     points,
                     preemption,
+                    landmark,
                     finished,
                     turns,
                 });

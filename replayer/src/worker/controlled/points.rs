@@ -51,6 +51,14 @@ struct Call {
     /// Whether it has done anything since it last found a lock taken.
     has_moved: bool,
     previous_site: u32,
+    landmark: u32,
+}
+
+impl Call {
+    fn wait(&self, moves: u64, is_spinning: bool) -> State {
+        self.outcome.landmark.compare_exchange(0, self.landmark, Relaxed, Relaxed).ok();
+        State::Waiting { moves, is_spinning }
+    }
 }
 
 thread_local! {
@@ -78,6 +86,7 @@ pub fn begin(thread: ThreadId, planned: [u32; 2], outcome: &'static Outcome) {
         points_since_write: 0,
         has_moved: true,
         previous_site: 0,
+        landmark: 0,
     }));
 }
 
@@ -108,7 +117,7 @@ pub extern "C" fn hook(point: Point, site: u32, address: usize) -> c_int {
         let has_moved = std::mem::take(&mut call.has_moved);
         give_way(call.thread, |plan| {
             plan.moves += u64::from(has_moved);
-            Some(State::Waiting { moves: plan.moves, is_spinning: false })
+            Some(call.wait(plan.moves, false))
         });
     } else {
         pass(&mut call, point, site, address);
@@ -128,11 +137,11 @@ fn pass(call: &mut Call, point: Point, site: u32, address: usize) {
         count.set(count.get().saturating_add(1));
         count.get()
     });
-    let landmark = site << 8 | u32::from(visits);
+    call.landmark = site << 8 | u32::from(visits);
 
     let pause = match CHOOSER.get() {
         Some(chooser) if call.outcome.preempted_at.load(Relaxed) == 0 => {
-            chooser.pause(call.thread, point, landmark, address, call.planned)
+            chooser.pause(call.thread, point, call.landmark, address, call.planned)
         }
         Some(_) => None,
         None => (call.points == call.planned[0]).then_some(call.planned[1]),
@@ -140,7 +149,7 @@ fn pass(call: &mut Call, point: Point, site: u32, address: usize) {
     if let Some(events) = pause {
         call.outcome.preempted_at.store(call.points, Relaxed);
         call.outcome.preempted_for.store(events, Relaxed);
-        call.outcome.landmark.store(landmark, Relaxed);
+        call.outcome.landmark.store(call.landmark, Relaxed);
         give_way(call.thread, |plan| {
             call.outcome.preempted_after.store(plan.finished as u32, Relaxed);
             plan.moves += 1;
@@ -158,9 +167,7 @@ fn pass(call: &mut Call, point: Point, site: u32, address: usize) {
         || call.points_since_write % SPIN_POINTS == SPIN_POINTS - 1
         || call.points.is_multiple_of(BUSY_POINTS)
     {
-        give_way(call.thread, |plan| {
-            plan.is_anyone_paused().then_some(State::Waiting { moves: plan.moves, is_spinning: true })
-        });
+        give_way(call.thread, |plan| plan.is_anyone_paused().then(|| call.wait(plan.moves, true)));
     }
 }
 
