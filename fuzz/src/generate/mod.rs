@@ -168,8 +168,9 @@ impl Generator {
 
     fn skirmish(&self, rng: &mut Rng) -> Trace {
         let edge = rng.choice(&self.terrain.edges).copied().filter(|_| rng.u8(..4) == 0);
-        let size = edge.unwrap_or_else(|| skirmish::large_size(rng)).min(self.contract.max_size.unwrap_or(u64::MAX));
-        skirmish::generate(size, self.contract.remote_free && rng.u8(..4) == 0, rng)
+        let size = edge.unwrap_or_else(|| skirmish::large_size(rng));
+        let most = self.contract.max_size.map_or(u64::MAX, |most| most / 2);
+        skirmish::generate(size.min(most), skirmish::Mix::all(self.contract.remote_free), rng)
     }
 }
 

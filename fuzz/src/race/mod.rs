@@ -91,8 +91,7 @@ impl State {
         let served = self.trace.events.iter().filter(|event| !event.op.failed());
         let own = rng.choice(served.filter_map(|event| event.op.size()).collect::<Vec<_>>());
         let size = own.filter(|_| rng.bool()).unwrap_or_else(|| skirmish::large_size(rng));
-        let is_remote = self.trace.events.iter().any(|event| event.after.is_some()) && rng.u8(..4) == 0;
-        Trace { header: self.trace.header.clone(), ..skirmish::generate(size, is_remote, rng) }
+        Trace { header: self.trace.header.clone(), ..skirmish::generate(size, skirmish::Mix::of(&self.trace), rng) }
     }
 
     /// A random schedule of the kind that made it fail.
