@@ -56,6 +56,7 @@ impl Class {
 
     fn share(self, is_controlled: bool) -> u32 {
         match self {
+            Class::Plain if is_controlled => 15,
             Class::Plain => 20,
             Class::Long => 6,
             Class::Cycles => 9,
@@ -66,9 +67,9 @@ impl Class {
             Class::Threads => 30,
             Class::BriefThreads if is_controlled => 1,
             Class::BriefThreads => 4,
-            Class::Controlled => 18,
-            Class::Skirmishes => 12,
-            Class::BriefControlled => 10,
+            Class::Controlled => 14,
+            Class::Skirmishes => 32,
+            Class::BriefControlled => 6,
         }
     }
 }

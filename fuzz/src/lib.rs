@@ -4,6 +4,7 @@
 //! in a fresh worker. Engines run in processes of their own and pass failures to the [`session`], which confirms,
 //! reduces and reports them.
 
+mod aim;
 mod balance;
 pub mod engine;
 pub mod explore;

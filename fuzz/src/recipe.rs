@@ -16,7 +16,7 @@ pub struct Recipe {
     pub phases: Vec<Phase>,
 }
 
-#[derive(Clone, Copy, Debug, Arbitrary)]
+#[derive(Clone, Copy, Debug, Hash, Arbitrary)]
 pub struct Head {
     /// Chooses between one thread, several, and injected faults.
     pub mode: u8,
@@ -35,7 +35,7 @@ pub struct Head {
 }
 
 /// Each byte is read by the shape as a choice among weighted options, or as a magnitude.
-#[derive(Clone, Copy, Debug, Arbitrary)]
+#[derive(Clone, Copy, Debug, Hash, Arbitrary)]
 pub struct Phase {
     pub shape: u8,
     pub count: u8,

@@ -15,6 +15,7 @@ use lma_replayer::{Candidate, Contract, Exploration, Finding, Kind, Observed, Op
 use lmatrace::{Concurrency, Op, Reader, Trace};
 use serde::{Deserialize, Serialize};
 
+use crate::aim::{Targets, Tries};
 use crate::balance::{Balance, Class, LONG_EVENTS};
 use crate::generate::{Generator, Scope};
 use crate::recipe::Recipe;
@@ -31,6 +32,10 @@ const SWEPT_WITHIN: Duration = Duration::from_millis(15);
 const SWEEP_TIME: Duration = Duration::from_millis(400);
 /// On an allocator that walks its lists, one long trace could take the whole search.
 const LONG_RUN_TIME: Duration = Duration::from_secs(2);
+/// A controlled trace of this length gets a survey, and so many runs with aimed preemptions.
+const SURVEYED_EVENTS: usize = 300;
+const LEAST_AIMED: u32 = 3;
+const MOST_AIMED: u32 = 10;
 
 /// All that an engine's process needs to know.
 #[derive(Clone, Serialize, Deserialize)]
@@ -108,6 +113,7 @@ pub struct Search {
     generator: Generator,
     sides: Vec<Side>,
     balance: Balance,
+    tries: Tries,
     scratch: PathBuf,
     session: Option<UnixDatagram>,
     counts: Counts,
@@ -153,6 +159,7 @@ impl Search {
             generator: brief.generator()?,
             sides: brief.candidates.iter().map(side).collect::<Result<_, _>>()?,
             balance: Balance::new(brief.scope.controlled),
+            tries: Tries::default(),
             scratch: brief.scratch.clone(),
             session,
             counts: Counts::default(),
@@ -170,7 +177,7 @@ impl Search {
         if self.session.is_some() && self.balance.skips(class) {
             return Ok(());
         }
-        let exploration = self.exploration(&trace, rng)?;
+        let exploration = first_exploration(&trace, rng);
         let mut run = self.run(0, &trace, exploration.clone())?;
         // A fatal bug that is known and shallow would end most traces. Try again without the call that set it off.
         for _ in 0..2 {
@@ -188,10 +195,8 @@ impl Search {
             feedback::record(&trace, &run, counters);
         }
 
-        // An engine sees nothing new in these, and offers them too rarely.
-        for _ in (0..3).filter(|_| matches!(class, Class::Skirmishes)) {
-            let exploration = self.exploration(&trace, rng)?;
-            self.run(0, &trace, exploration)?;
+        if matches!(exploration, Some(Exploration::Survey)) && run.verdict.finding.is_none() {
+            self.preempt(&trace, &run, rng)?;
         }
         if self.sides.len() > 1 {
             let peaks = [run.peak_bytes, self.run(1, &trace, exploration)?.peak_bytes];
@@ -224,20 +229,38 @@ impl Search {
         Ok(())
     }
 
-    fn exploration(&mut self, trace: &Trace, rng: &mut Rng) -> anyhow::Result<Option<Exploration>> {
-        if trace.header.concurrency != Concurrency::Controlled {
-            return Ok(None);
-        }
-        // Two or three preemptions are wasted on a long trace.
-        let (is_short, seed) = (trace.events.len() < 60, rng.u64(..));
-        Ok(Some(match rng.u8(..8) {
-            ..4 if matches!(Class::of(trace), Class::Skirmishes) => Exploration::Swaps { seed },
-            0 if is_short => {
-                Exploration::Pct { seed, depth: rng.u32(2..=4), points: self.run(0, trace, None)?.points() }
+    /// Runs a trace that has been surveyed under several schedules.
+    fn preempt(&mut self, trace: &Trace, survey: &Observed, rng: &mut Rng) -> anyhow::Result<()> {
+        let targets = Targets::new(trace, &survey.accesses);
+        let mut schedules = vec![match rng.u8(..4) {
+            // Two or three preemptions are wasted on a long trace.
+            0 if trace.events.len() < 60 => {
+                Exploration::Pct { seed: rng.u64(..), depth: rng.u32(2..=4), points: survey.points() }
             }
-            0 | 1 if !is_short => Exploration::Swaps { seed },
             _ => race::any_exploration(rng),
-        }))
+        }];
+        schedules.extend(
+            (0..2 * targets.contention().saturating_sub(2).min(6)).map(|_| Exploration::Swaps { seed: rng.u64(..) }),
+        );
+        for exploration in schedules {
+            if self.run(0, trace, Some(exploration))?.verdict.finding.is_some() {
+                return Ok(());
+            }
+        }
+        for round in 0..MOST_AIMED {
+            let is_due = round < LEAST_AIMED || targets.is_promising(&self.tries);
+            let Some(aimed) = is_due.then(|| targets.aim(&mut self.tries, rng)).flatten() else { break };
+            let run = self.run(0, &aimed, Some(Exploration::Survey))?;
+            if run.verdict.finding.is_some() {
+                break;
+            }
+            for further in self.tries.follow_up(&aimed, &run.accesses, rng) {
+                if self.run(0, &further, Some(Exploration::Landmarks))?.verdict.finding.is_some() {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
     }
 
     fn run(&mut self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> anyhow::Result<Observed> {
@@ -302,6 +325,14 @@ impl Search {
         }
         Ok(())
     }
+}
+
+fn first_exploration(trace: &Trace, rng: &mut Rng) -> Option<Exploration> {
+    (trace.header.concurrency == Concurrency::Controlled).then(|| match rng.u8(..4) {
+        _ if trace.events.len() <= SURVEYED_EVENTS => Exploration::Survey,
+        0 => Exploration::Swaps { seed: rng.u64(..) },
+        _ => race::any_exploration(rng),
+    })
 }
 
 /// Removes the failing event and those like it. Says whether there is something left to try.

@@ -13,6 +13,7 @@ use crate::mapping::Zeroed;
 pub const STACKS: usize = 64;
 pub const FRAMES: usize = 32;
 pub const COVERAGE_BYTES: usize = 1 << 16;
+const LOGGED_ACCESSES: usize = 1 << 15;
 
 type Slots<T> = UnsafeCell<[MaybeUninit<T>; BATCH_STEPS]>;
 
@@ -27,6 +28,9 @@ pub struct Board {
     pub laps: [AtomicU64; BATCH_STEPS],
     /// One for each step, where a search watches.
     pub outcomes: [Outcome; BATCH_STEPS],
+    /// How many of `accesses` a survey has filled. The supervisor clears it when it takes them.
+    pub logged: AtomicU32,
+    pub accesses: [RawAccess; LOGGED_ACCESSES],
     pub coverage: [AtomicU8; COVERAGE_BYTES],
     pub faults_fired: AtomicU64,
     /// 1 while the candidate's clocks are to run fast, or else 0.
@@ -94,6 +98,14 @@ pub struct Outcome {
     pub turns: [AtomicU32; 2],
 }
 
+#[repr(C)]
+pub struct RawAccess {
+    pub step: AtomicU32,
+    pub landmark: AtomicU32,
+    pub point: AtomicU32,
+    pub address: AtomicU64,
+}
+
 /// What a thread writes down when it gets a signal.
 #[repr(C)]
 pub struct RawStack {
@@ -131,6 +143,18 @@ impl Board {
     #[inline]
     pub fn beat(&self) {
         self.beats.store(self.beats.load(Relaxed).wrapping_add(1), Relaxed);
+    }
+
+    /// For one thread at a time.
+    pub fn log(&self, step: u32, landmark: u32, point: u32, address: u64) {
+        let logged = self.logged.load(Relaxed);
+        if let Some(access) = self.accesses.get(logged as usize) {
+            access.step.store(step, Relaxed);
+            access.landmark.store(landmark, Relaxed);
+            access.point.store(point, Relaxed);
+            access.address.store(address, Relaxed);
+            self.logged.store(logged + 1, Relaxed);
+        }
     }
 
     /// The supervisor calls this only between batches, when the worker reads nothing here.

@@ -25,7 +25,7 @@ pub use board::COVERAGE_BYTES;
 pub use candidate::{Candidate, Contract};
 pub use collector::{Census, Freed};
 pub use heap::Capabilities;
-pub use observe::{Exploration, Observation, Observed, Preemption, Watch};
+pub use observe::{Access, Exploration, Observation, Observed, Point, Preemption, Watch};
 pub use replay::{Options, Replayer};
 pub use verdict::{Finding, Frame, Kind, NumberedEvent, Stack, Status, Verdict};
 pub use worker::report_out_of_memory;

@@ -39,6 +39,37 @@ pub enum Exploration {
     Focus { seed: u64, sites: Vec<u32> },
     /// The trace's own preemptions, whose `point`s are landmarks.
     Landmarks,
+    /// The same, with a log of the accesses.
+    Survey,
+}
+
+/// What a thread is about to do at a scheduling point. `runtime/schedule.c` mirrors the values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
+#[repr(u32)]
+pub enum Point {
+    Read,
+    Write,
+    /// An atomic that only reads, one that only writes, and any other but the next.
+    Load,
+    Store,
+    Atomic,
+    CompareAndSwap,
+    /// It takes a lock, or calls the system.
+    Call,
+    Unlocked,
+    /// A lock is taken.
+    Blocked,
+    Yield,
+}
+
+/// A pass at a scheduling point. Of reads and plain writes, only a call's first two at each site are logged.
+#[derive(Clone, Copy, Debug)]
+pub struct Access {
+    pub event: u64,
+    pub landmark: u32,
+    pub point: Point,
+    /// The word or the lock, or 0.
+    pub address: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +104,8 @@ pub struct Observation {
 pub struct Observed {
     pub verdict: Verdict,
     pub observations: Vec<Observation>,
+    /// Of a survey, as many as the log holds.
+    pub accesses: Vec<Access>,
     /// A counter for each edge of the candidate's code, or zeros if it is not instrumented.
     pub coverage: Vec<u8>,
     /// How far the worker's resident memory rose.
@@ -114,6 +147,7 @@ impl Observed {
 
 impl From<Verdict> for Observed {
     fn from(verdict: Verdict) -> Self {
-        Self { verdict, observations: Vec::new(), coverage: Vec::new(), peak_bytes: 0, heap_sizes: Vec::new() }
+        let (observations, accesses, coverage, heap_sizes) = Default::default();
+        Self { verdict, observations, accesses, coverage, peak_bytes: 0, heap_sizes }
     }
 }

@@ -73,6 +73,10 @@ impl Builder {
         self.thread
     }
 
+    pub fn exit_after(&mut self, awaited: Option<ThreadId>) {
+        self.trace.events.push(Event { after: awaited, ..Event::new(self.thread, Op::Detach) });
+    }
+
     /// Whether it has room for more objects. Frees are never refused.
     pub fn has_room(&self) -> bool {
         self.trace.events.len() < self.most_events
@@ -150,6 +154,10 @@ impl Builder {
         let touched = if failed { 0 } else { (live.size.min(size) / 4).max(size.min(SAMPLED_BYTES) / 2) };
         if self.contract.admits(size, 1) && self.afford(if failed { 0 } else { size }, touched) {
             self.push_call(*live, Op::Realloc { object: live.object, size, from_null: false, failed });
+            // A program that is refused asks again, which shows what the refusal has left half done.
+            if self.is_starved && !failed && size > live.size && self.trace.events.len().is_multiple_of(2) {
+                self.push_call(*live, Op::realloc(live.object, size));
+            }
             if !failed {
                 self.live_bytes -= std::mem::replace(&mut live.size, size);
             }

@@ -32,10 +32,12 @@ fn few_calls(stage: &mut Stage<'_>) {
 
 /// A block is resized by each power of two, since one of them is the unit in which the heap splits and joins.
 fn resize_steps(stage: &mut Stage<'_>) {
-    for _ in 0..3 {
+    for round in 0..3 {
         stage.requests.shift();
-        let (size, shrinks) = (stage.requests.size().min(4 << 20), stage.rng.u8(..3) > 0);
-        for step in (3..size.max(1).ilog2()).rev().take(8).map(|shift| 1 << shift) {
+        // A block that is mapped by itself is resized by other code, and few other sizes are that large.
+        let size = if round == 0 { (128 << 10) * magnitude(stage.rng.f64(), 64) } else { stage.requests.size() };
+        let (size, shrinks) = (size.min(8 << 20), stage.rng.u8(..3) > 0);
+        for step in (3..=size.saturating_sub(1).max(1).ilog2()).rev().take(8).map(|shift| 1 << shift) {
             stage.steadily(|stage| {
                 let Some(mut live) = stage.trace.create(Op::malloc(0, size)) else { return };
                 stage.trace.resize(&mut live, if shrinks { size - step } else { size + step }, false);

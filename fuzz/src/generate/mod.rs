@@ -9,7 +9,10 @@ mod shapes;
 pub mod skirmish;
 mod threads;
 
+use std::hash::BuildHasher;
+
 use fastrand::Rng;
+use foldhash::fast::FixedState;
 use lma_replayer::Contract;
 use lmatrace::{Concurrency, Op, Site, Trace};
 
@@ -17,6 +20,7 @@ use crate::recipe::{Phase, Recipe};
 use crate::terrain::Terrain;
 use builder::Builder;
 use requests::Requests;
+use skirmish::{Mix, Skirmish};
 
 /// Which kinds of trace are generated beside plain ones.
 #[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
@@ -92,7 +96,7 @@ impl Generator {
                 (21, (Theme::Calls, false)),
                 (1, (Theme::Marathon, false)),
                 (24 * threads, (Theme::Calls, true)),
-                (8 * threads * controlled, (Theme::Skirmish, true)),
+                (14 * threads * controlled, (Theme::Skirmish, true)),
                 (3 * cycles, (Theme::Cycles, false)),
                 (3 * cycles * threads, (Theme::Cycles, true)),
                 (9 * faults, (Theme::Faults, false)),
@@ -100,7 +104,8 @@ impl Generator {
             ],
         );
         if theme == Theme::Skirmish {
-            return self.skirmish(&mut Rng::with_seed(u64::from(head.seed) << 16 | u64::from(head.palette)));
+            // It has no phases, so any mutation might as well give another one.
+            return self.skirmish(&mut Rng::with_seed(FixedState::default().hash_one((head, phases))));
         }
         let schedulers = match theme {
             Theme::Cycles => [
@@ -167,10 +172,17 @@ impl Generator {
     }
 
     fn skirmish(&self, rng: &mut Rng) -> Trace {
-        let edge = rng.choice(&self.terrain.edges).copied().filter(|_| rng.u8(..4) == 0);
-        let size = edge.unwrap_or_else(|| skirmish::large_size(rng));
         let most = self.contract.max_size.map_or(u64::MAX, |most| most / 2);
-        skirmish::generate(size.min(most), skirmish::Mix::all(self.contract.remote_free), rng)
+        let size = |edges_in_four: u8, rng: &mut Rng| {
+            let edge = rng.choice(&self.terrain.edges).copied().filter(|_| rng.u8(..4) < edges_in_four);
+            edge.unwrap_or_else(|| skirmish::large_size(rng)).min(most)
+        };
+        let skirmish = Skirmish::new(Mix::promised(&self.contract));
+        if rng.bool() {
+            return skirmish.waves(size(1, rng), rng);
+        }
+        let sizes: Vec<_> = (0..rng.usize(3..=8)).map(|_| size(2, rng)).collect();
+        skirmish.handfuls(&sizes, rng)
     }
 }
 

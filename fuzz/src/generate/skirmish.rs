@@ -4,6 +4,7 @@
 //! blocks, so with those even low waves reach the shared heap.
 
 use fastrand::Rng;
+use lma_replayer::Contract;
 use lmatrace::{Concurrency, Event, Header, ObjectId, Op, Origin, ThreadId, Trace};
 
 const THREADS: usize = 3;
@@ -11,45 +12,58 @@ const THREADS: usize = 3;
 /// What happens beside `malloc` and `free`. Each hides some races and opens others, so most traces have few.
 #[derive(Clone, Copy)]
 pub struct Mix {
-    pub remote_frees: bool,
-    pub reallocs: bool,
-    pub callocs: bool,
-    pub maintenance: bool,
+    remote_frees: bool,
+    reallocs: bool,
+    callocs: bool,
+    maintenance: bool,
+    forks: bool,
     /// A thread exits with its blocks live, and a new one takes its place.
-    pub exits: bool,
+    exits: bool,
 }
 
 impl Mix {
     pub fn of(trace: &Trace) -> Self {
         let has = |is_wanted: fn(&Event) -> bool| trace.events.iter().any(is_wanted);
         Self {
-            remote_frees: has(|event| event.after.is_some()),
+            remote_frees: has(|event| event.after.is_some() && event.op.is_call()),
             reallocs: has(|event| matches!(event.op, Op::Realloc { .. })),
             callocs: has(|event| matches!(event.op, Op::Calloc { .. })),
             maintenance: has(|event| event.op == Op::Maintain),
+            forks: has(|event| event.op == Op::Fork),
             exits: has(|event| event.op == Op::Detach),
         }
     }
 
-    pub fn all(remote_frees: bool) -> Self {
-        Self { remote_frees, reallocs: true, callocs: true, maintenance: true, exits: true }
+    pub fn promised(contract: &Contract) -> Self {
+        let (remote_frees, forks) = (contract.remote_free, contract.fork);
+        Self { remote_frees, reallocs: true, callocs: true, maintenance: true, forks, exits: true }
     }
 
-    fn some(self, rng: &mut Rng) -> Self {
-        let mut keep = |is_allowed: bool, in_eight: u8| is_allowed && rng.u8(..8) < in_eight;
+    fn some(self, boost: u8, rng: &mut Rng) -> Self {
+        let mut keep = |is_allowed: bool, in_sixteen: u8| is_allowed && rng.u8(..16) < in_sixteen * boost;
         Self {
-            remote_frees: keep(self.remote_frees, 3),
-            reallocs: keep(self.reallocs, 2),
-            callocs: keep(self.callocs, 1),
-            maintenance: keep(self.maintenance, 1),
-            exits: keep(self.exits, 2),
+            remote_frees: keep(self.remote_frees, 5),
+            reallocs: keep(self.reallocs, 3),
+            callocs: keep(self.callocs, 2),
+            maintenance: keep(self.maintenance, 3),
+            forks: keep(self.forks, 1),
+            exits: keep(self.exits, 4),
         }
     }
 }
 
 pub fn large_size(rng: &mut Rng) -> u64 {
-    let most = if rng.u8(..4) == 0 { 23 } else { 17 };
-    1 << rng.u32(most - 6..=most)
+    let most = if rng.u8(..4) == 0 { 22 } else { 17 };
+    1 << rng.u32(most - 5..=most)
+}
+
+/// How the threads of one bout go on.
+struct Pace {
+    events: usize,
+    height: usize,
+    burst: usize,
+    /// One in so many events is maintenance, and about as many are exits.
+    rarity: usize,
 }
 
 #[derive(Default)]
@@ -59,44 +73,85 @@ struct Member {
     is_draining: bool,
 }
 
-/// Each thread fills and drains, with some of what is `allowed`. No request is for more than twice the `size`.
-pub fn generate(size: u64, allowed: Mix, rng: &mut Rng) -> Trace {
-    let mix = allowed.some(rng);
-    let (calls, height, burst) = (rng.usize(60..=120), rng.usize(3..=10), rng.usize(1..=10));
-    let mut members: [Member; THREADS] =
-        std::array::from_fn(|index| Member { thread: index as _, ..Member::default() });
-    let mut trace = Trace::new(Header { concurrency: Concurrency::Controlled, ..Header::new(Origin::Generated) });
-    // The first thread is the main one, which never exits.
-    trace.events.push(Event::new(0, Op::Attach));
-    let mut unused_thread = THREADS as ThreadId;
-    while trace.events.len() < calls {
-        let (index, other) = (rng.usize(..THREADS), members[rng.usize(..THREADS)].thread);
-        let member = &mut members[index];
-        for _ in 0..rng.usize(1..=burst).min(calls - trace.events.len()) {
-            let Member { thread, blocks, is_draining } = member;
-            *is_draining = blocks.len() >= height || *is_draining && !blocks.is_empty();
-            let (object, resized) = (trace.events.len() as ObjectId, rng.choice(&*blocks).copied());
-            let (thread, op) = match resized.filter(|_| mix.reallocs && rng.u8(..3) == 0) {
-                Some(object) => (*thread, Op::realloc(object, size.saturating_mul(rng.u64(1..=4)) / 2)),
-                None if mix.maintenance && rng.u8(..12) == 0 => (*thread, Op::Maintain),
-                None => match blocks.pop_if(|_| *is_draining) {
-                    Some(object) => (if mix.remote_frees && rng.bool() { other } else { *thread }, Op::free(object)),
-                    None => {
-                        blocks.push(object);
-                        let calloc = Op::Calloc { object, count: 1, size, failed: false };
-                        (*thread, if mix.callocs && rng.bool() { calloc } else { Op::malloc(object, size) })
-                    }
-                },
-            };
-            trace.events.push(Event::new(thread, op));
+/// No request is for more than twice a size that it is given.
+pub struct Skirmish {
+    trace: Trace,
+    allowed: Mix,
+    members: [Member; THREADS],
+    unused_thread: ThreadId,
+}
+
+impl Skirmish {
+    pub fn new(allowed: Mix) -> Self {
+        let mut trace = Trace::new(Header { concurrency: Concurrency::Controlled, ..Header::new(Origin::Generated) });
+        // The first thread is the main one, which never exits.
+        trace.events.push(Event::new(0, Op::Attach));
+        let members = std::array::from_fn(|index| Member { thread: index as _, ..Member::default() });
+        Self { trace, allowed, members, unused_thread: THREADS as _ }
+    }
+
+    /// Each thread fills and drains, again and again.
+    pub fn waves(mut self, size: u64, rng: &mut Rng) -> Trace {
+        let pace =
+            Pace { events: rng.usize(60..=140), height: rng.usize(4..=10), burst: rng.usize(1..=10), rarity: 24 };
+        let mix = self.allowed.some(u8::from(rng.bool()), rng);
+        self.bout(size, mix, &pace, rng);
+        self.trace.repair();
+        self.trace
+    }
+
+    /// A handful of calls for each size, on a heap that is nearly empty, where any call may map or unmap. Starting a
+    /// worker costs more than several such bouts.
+    pub fn handfuls(mut self, sizes: &[u64], rng: &mut Rng) -> Trace {
+        for &size in sizes {
+            let pace = Pace { events: rng.usize(5..=20), height: rng.usize(1..=3), burst: rng.usize(1..=4), rarity: 4 };
+            self.bout(size, self.allowed.some(2, rng), &pace, rng);
+            let trims = self.allowed.maintenance && rng.bool();
+            for index in (0..THREADS).rev() {
+                let Member { thread, blocks, .. } = &mut self.members[index];
+                let ops = blocks.drain(..).map(Op::free).chain(trims.then_some(Op::Maintain));
+                self.trace.events.extend(ops.map(|op| Event::new(*thread, op)));
+                if self.allowed.exits && index > 0 && rng.u8(..3) != 0 {
+                    self.replace(index);
+                }
+            }
         }
-        if mix.exits && index > 0 && rng.usize(..16) < burst {
-            trace.events.push(Event::new(member.thread, Op::Detach));
-            (member.thread, unused_thread) = (unused_thread, unused_thread + 1);
-            // Its heir could not free them.
-            member.blocks.retain(|_| allowed.remote_frees);
+        self.trace.repair();
+        self.trace
+    }
+
+    fn bout(&mut self, size: u64, mix: Mix, pace: &Pace, rng: &mut Rng) {
+        let end = self.trace.events.len() + pace.events;
+        while self.trace.events.len() < end {
+            let (index, burst) = (rng.usize(..THREADS), rng.usize(1..=pace.burst));
+            for _ in 0..burst {
+                let other = self.members[rng.usize(..THREADS)].thread;
+                let Member { thread, blocks, is_draining } = &mut self.members[index];
+                *is_draining = blocks.len() >= pace.height || *is_draining && !blocks.is_empty();
+                let (object, resized) = (self.trace.events.len() as ObjectId, rng.choice(&*blocks).copied());
+                let op = match resized.filter(|_| mix.reallocs && rng.u8(..3) == 0) {
+                    Some(object) => Op::realloc(object, size.saturating_mul(rng.u64(1..=4)) / 2),
+                    None if mix.maintenance && rng.usize(..pace.rarity) == 0 => Op::Maintain,
+                    None if mix.forks && rng.usize(..2 * pace.rarity) == 0 => Op::Fork,
+                    None if *is_draining => Op::Free { object: blocks.pop() },
+                    None if mix.callocs && rng.bool() => Op::Calloc { object, count: 1, size, failed: false },
+                    None => Op::malloc(object, size),
+                };
+                blocks.extend(op.creates().then_some(object));
+                let is_remote = op.frees() && mix.remote_frees && rng.bool();
+                self.trace.events.push(Event::new(if is_remote { other } else { *thread }, op));
+            }
+            if mix.exits && index > 0 && rng.usize(..pace.rarity) < burst.min(pace.rarity / 2) {
+                self.replace(index);
+            }
         }
     }
-    trace.repair();
-    trace
+
+    fn replace(&mut self, index: usize) {
+        let member = &mut self.members[index];
+        self.trace.events.push(Event::new(member.thread, Op::Detach));
+        (member.thread, self.unused_thread) = (self.unused_thread, self.unused_thread + 1);
+        // Its heir frees them, if it may.
+        member.blocks.retain(|_| self.allowed.remote_frees);
+    }
 }

@@ -158,12 +158,17 @@ pub fn generations(stage: &mut Stage<'_>, most: u64, widest: u64) -> Vec<Live> {
             // Only its owner could free a block, and the owner is about to go.
             let mut left = objects.split_off(objects.len() - kept * usize::from(stage.generator.contract.remote_free));
             objects.into_iter().for_each(|live| stage.trace.free(live));
-            // A member waits for the thread's work and not for its exit, so its frees race with the exit.
             stage.trace.take_turn(stage.rng.usize(..8));
-            let (member, racing) = (stage.trace.thread, left.split_off(stage.rng.usize(..=left.len())));
+            // These frees are still on their way to the thread when it exits.
+            let pending = left.split_off(weighted(stage.rng.u8(..), &[(4, left.len()), (1, left.len() / 2), (2, 0)]));
+            let member = stage.trace.thread;
+            let awaited = (!pending.is_empty()).then_some(member);
+            stage.free_all(pending);
+            // A member waits for the thread's work and not for its exit, so its frees race with the exit.
+            let racing = left.split_off(stage.rng.usize(..=left.len()));
             racing.last().into_iter().for_each(|live| stage.trace.push(Op::Transfer { object: live.object }));
             stage.trace.thread = thread;
-            stage.trace.push(Op::Detach);
+            stage.trace.exit_after(awaited);
             stage.trace.thread = member;
             stage.free_all(racing);
             orphans.extend(left);

@@ -14,7 +14,7 @@ use lma_replayer::{Exploration, Observed};
 use lmatrace::{Concurrency, Event, Op, Trace};
 use rayon::prelude::*;
 
-use crate::generate::skirmish;
+use crate::generate::skirmish::{self, Mix, Skirmish};
 use script::Script;
 
 /// A race within both of these gets no fresh start.
@@ -91,7 +91,9 @@ impl State {
         let served = self.trace.events.iter().filter(|event| !event.op.failed());
         let own = rng.choice(served.filter_map(|event| event.op.size()).collect::<Vec<_>>());
         let size = own.filter(|_| rng.bool()).unwrap_or_else(|| skirmish::large_size(rng));
-        Trace { header: self.trace.header.clone(), ..skirmish::generate(size, skirmish::Mix::of(&self.trace), rng) }
+        let skirmish = Skirmish::new(Mix::of(&self.trace));
+        let sketch = if rng.u8(..5) == 0 { skirmish.handfuls(&[size; 3], rng) } else { skirmish.waves(size, rng) };
+        Trace { header: self.trace.header.clone(), ..sketch }
     }
 
     /// A random schedule of the kind that made it fail.

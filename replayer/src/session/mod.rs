@@ -166,7 +166,7 @@ impl<'a> Session<'a> {
             vacant => vacant.insert(self.start_worker()?),
         };
         if self.watch.is_some() {
-            supervisor.take_observations(&mut self.run.observations);
+            supervisor.take_observations(&mut self.run);
         }
         image.compiler.exchange(&mut supervisor.batch);
         supervisor.execute(is_last)?;
@@ -244,7 +244,7 @@ impl<'a> Session<'a> {
             }
         }
         if self.watch.is_some() {
-            supervisor.take_observations(&mut self.run.observations);
+            supervisor.take_observations(&mut self.run);
             (self.run.coverage, self.run.peak_bytes) = (supervisor.take_coverage(), tally.peak_bytes);
         }
         self.pool.lock().expect("nothing panics under it").push(supervisor);

@@ -15,7 +15,7 @@ use crate::batch::Batch;
 use crate::candidate::Detector;
 use crate::mapping::PAGE;
 use crate::message::{Job, Mode, Order, Report, Tally};
-use crate::{Candidate, Capabilities, Census, Finding, Observation, Preemption, Status};
+use crate::{Access, Candidate, Capabilities, Census, Finding, Observation, Observed, Point, Preemption, Status};
 use spawner::Spawner;
 
 /// How often a busy worker is looked at.
@@ -241,8 +241,17 @@ impl Supervisor {
     }
 
     /// Adds what the steps of the latest batch did, but for repetitions of events that are there already.
-    pub fn take_observations(&self, observations: &mut Vec<Observation>) {
-        for (detail, outcome) in self.batch.details.iter().zip(&self.spawner.board().outcomes) {
+    pub fn take_observations(&self, Observed { observations, accesses, .. }: &mut Observed) {
+        let board = self.spawner.board();
+        accesses.extend(board.accesses.iter().take(board.logged.swap(0, Relaxed) as usize).filter_map(|raw| {
+            Some(Access {
+                event: self.batch.details.get(raw.step.load(Relaxed) as usize)?.event,
+                landmark: raw.landmark.load(Relaxed),
+                point: Point::from_repr(raw.point.load(Relaxed))?,
+                address: raw.address.load(Relaxed),
+            })
+        }));
+        for (detail, outcome) in self.batch.details.iter().zip(&board.outcomes) {
             let take = |field: &AtomicU32| {
                 let value = field.load(Relaxed);
                 field.store(0, Relaxed);

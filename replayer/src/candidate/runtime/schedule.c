@@ -12,8 +12,8 @@
 #include <time.h>
 #include <unistd.h>
 
-/* Mirrors Point in worker/controlled/points.rs. */
-enum { READ, WRITE, ATOMIC, COMPARE_AND_SWAP, BLOCKED, YIELD };
+/* Mirrors Point in observe.rs. */
+enum { READ, WRITE, LOAD, STORE, ATOMIC, COMPARE_AND_SWAP, CALL, UNLOCKED, BLOCKED, YIELD };
 
 /* Says whether this thread is under control. One that is not must really wait. */
 __attribute__((visibility("default"))) int (*lma_schedule_hook)(int point, uint32_t site, const void *address);
@@ -48,9 +48,10 @@ void __tsan_atomic_signal_fence(int order) {}
 ACCESSES(1) ACCESSES(2) ACCESSES(4) ACCESSES(8) ACCESSES(16)
 
 /* Everything is built on one compare-and-swap, which also exists for 16 bytes. */
-#define UPDATE(bits, type, name, result) \
+#define UPDATE(bits, type, name, result) CHANGE(ATOMIC, bits, type, name, result)
+#define CHANGE(kind, bits, type, name, result) \
     type __tsan_atomic##bits##_##name(volatile type *address, type value, int order) { \
-        AT(ATOMIC, (const void *)address); \
+        AT(kind, (const void *)address); \
         for (type old = *address;; old = *address) \
             if (__sync_bool_compare_and_swap(address, old, result)) \
                 return old; \
@@ -62,13 +63,13 @@ ACCESSES(1) ACCESSES(2) ACCESSES(4) ACCESSES(8) ACCESSES(16)
         return (*expected = __sync_val_compare_and_swap(address, wanted, value)) == wanted; \
     }
 #define ATOMICS(bits, type) \
-    type __tsan_atomic##bits##_load(const volatile type *address, int order) { AT(ATOMIC, (const void *)address); return *address; } \
+    type __tsan_atomic##bits##_load(const volatile type *address, int order) { AT(LOAD, (const void *)address); return *address; } \
     type __tsan_atomic##bits##_compare_exchange_val(volatile type *address, type expected, type value, int order, int other) { \
         AT(COMPARE_AND_SWAP, (const void *)address); \
         return __sync_val_compare_and_swap(address, expected, value); \
     } \
     SWAP(bits, type, strong) SWAP(bits, type, weak) \
-    UPDATE(bits, type, store, value) UPDATE(bits, type, exchange, value) UPDATE(bits, type, fetch_add, old + value) \
+    CHANGE(STORE, bits, type, store, value) UPDATE(bits, type, exchange, value) UPDATE(bits, type, fetch_add, old + value) \
     UPDATE(bits, type, fetch_sub, old - value) UPDATE(bits, type, fetch_and, old & value) UPDATE(bits, type, fetch_or, old | value) \
     UPDATE(bits, type, fetch_xor, old ^ value) UPDATE(bits, type, fetch_nand, ~(old & value))
 ATOMICS(8, uint8_t) ATOMICS(16, uint16_t) ATOMICS(32, uint32_t) ATOMICS(64, uint64_t) ATOMICS(128, unsigned __int128)
@@ -78,7 +79,7 @@ ATOMICS(8, uint8_t) ATOMICS(16, uint16_t) ATOMICS(32, uint32_t) ATOMICS(64, uint
 #define LOCK(type, wrapper, real, attempt, busy) \
     int real(type *); \
     int wrapper(type *lock) { \
-        for (int is_controlled = POINT(ATOMIC); is_controlled; is_controlled = POINT(BLOCKED)) { \
+        for (int is_controlled = AT(CALL, (const void *)lock); is_controlled; is_controlled = AT(BLOCKED, (const void *)lock)) { \
             int outcome = attempt(lock); \
             if (outcome != busy) \
                 return outcome; \
@@ -93,17 +94,29 @@ LOCK(mtx_t, __wrap_mtx_lock, __real_mtx_lock, mtx_trylock, thrd_busy)
 LOCK(sem_t, __wrap_sem_wait, __real_sem_wait, sem_trywait, -1)
 
 /* What follows an unlock may be a system call or a memcpy, which has no point of its own. */
-#define UNLOCK(wrapper, real) int real(void *); int wrapper(void *lock) { int outcome = real(lock); POINT(ATOMIC); return outcome; }
+#define UNLOCK(wrapper, real) int real(void *); int wrapper(void *lock) { int outcome = real(lock); AT(UNLOCKED, lock); return outcome; }
 UNLOCK(__wrap_pthread_mutex_unlock, __real_pthread_mutex_unlock)
 UNLOCK(__wrap_pthread_spin_unlock, __real_pthread_spin_unlock)
 UNLOCK(__wrap_pthread_rwlock_unlock, __real_pthread_rwlock_unlock)
 UNLOCK(__wrap_mtx_unlock, __real_mtx_unlock)
 
+/* A call that changes memory must not come after the atomic that hands that memory on. */
+#define MAPPING(wrapper, real) \
+    long real(long, long, long, long, long, long); \
+    long wrapper(long a, long b, long c, long d, long e, long f) { POINT(CALL); return real(a, b, c, d, e, f); }
+MAPPING(__wrap_mmap, __real_mmap)
+MAPPING(__wrap_mmap64, __real_mmap64)
+MAPPING(__wrap_mremap, __real_mremap)
+MAPPING(__wrap_munmap, __real_munmap)
+MAPPING(__wrap_mprotect, __real_mprotect)
+MAPPING(__wrap_madvise, __real_madvise)
+MAPPING(__wrap_sbrk, __real_sbrk)
+
 /* glibc sets bit 0 while the routine runs, and libstdc++ the guard's second byte. */
 int __real_pthread_once(volatile int *, void (*)(void));
 int __wrap_pthread_once(volatile int *once, void (*routine)(void))
 {
-    for (int is_controlled = POINT(ATOMIC); is_controlled && *once & 1;)
+    for (int is_controlled = AT(CALL, (const void *)once); is_controlled && *once & 1;)
         is_controlled = POINT(BLOCKED);
     return __real_pthread_once(once, routine);
 }
@@ -116,7 +129,7 @@ void __wrap_call_once(volatile int *once, void (*routine)(void))
 __attribute__((weak)) int __real___cxa_guard_acquire(volatile char *);
 int __wrap___cxa_guard_acquire(volatile char *guard)
 {
-    for (int is_controlled = POINT(ATOMIC); is_controlled && guard[1];)
+    for (int is_controlled = AT(CALL, (const void *)guard); is_controlled && guard[1];)
         is_controlled = POINT(BLOCKED);
     return __real___cxa_guard_acquire(guard);
 }
@@ -125,7 +138,7 @@ int __wrap___cxa_guard_acquire(volatile char *guard)
 int __real_pthread_cond_wait(pthread_cond_t *, pthread_mutex_t *);
 int __wrap_pthread_cond_wait(pthread_cond_t *condition, pthread_mutex_t *lock)
 {
-    if (!POINT(ATOMIC))
+    if (!AT(CALL, lock))
         return __real_pthread_cond_wait(condition, lock);
     __real_pthread_mutex_unlock(lock);
     POINT(YIELD);

@@ -8,8 +8,7 @@ use fastrand::Rng;
 use lmatrace::ThreadId;
 
 use super::convoy::Convoy;
-use super::points::Point;
-use crate::Exploration;
+use crate::{Exploration, Point};
 
 /// Longer than any thread can be kept waiting.
 const FOR_GOOD: u32 = 4096;
@@ -44,7 +43,7 @@ pub fn choose_by(exploration: Exploration) {
         | Exploration::Convoys { seed, .. }
         | Exploration::Swaps { seed }
         | Exploration::Focus { seed, .. } => seed,
-        Exploration::Landmarks => 0,
+        Exploration::Landmarks | Exploration::Survey => 0,
     });
     let changes = match exploration {
         Exploration::Pct { depth, points, .. } => (1..depth).map(|_| random.u64(..points.max(1))).collect(),
@@ -82,6 +81,10 @@ fn dullness(seed: u64, thread: ThreadId, site: u32, address: usize) -> u32 {
 }
 
 impl Chooser {
+    pub fn surveys(&self) -> bool {
+        matches!(self.exploration, Exploration::Survey)
+    }
+
     /// For how many events to preempt here, if at all.
     #[inline]
     pub fn pause(
@@ -100,7 +103,10 @@ impl Chooser {
                 let dullness = dullness(seed, thread, site, address);
                 // What an atomic has just published may not be ready yet.
                 if follows_atomic { one_in } else { one_in * dullness }
-            } else if self.latest_word.swap(address, Relaxed) == address && address != 0 && point == Point::Atomic {
+            } else if self.latest_word.swap(address, Relaxed) == address
+                && matches!(point, Point::Load | Point::Store | Point::Atomic)
+                && address != 0
+            {
                 // Two steps on one word, where a single one may have been needed.
                 2
             } else {
@@ -109,7 +115,7 @@ impl Chooser {
             Rng::with_seed(seed ^ u64::from(site) << 20).u32(..one_in) == 0
         };
         let is_chosen = match &self.exploration {
-            Exploration::Landmarks => return (landmark == planned[0]).then_some(planned[1]),
+            Exploration::Landmarks | Exploration::Survey => return (landmark == planned[0]).then_some(planned[1]),
             Exploration::Pct { .. } => {
                 return self.changes.contains(&self.seen.fetch_add(1, Relaxed)).then_some(FOR_GOOD);
             }
@@ -134,9 +140,9 @@ impl Chooser {
     pub fn recurrences(&self, point: Point, events: u32) -> Option<u32> {
         let is_watched = point == Point::CompareAndSwap
             && events == FOR_GOOD
-            && !matches!(
+            && matches!(
                 self.exploration,
-                Exploration::Pct { .. } | Exploration::Convoys { .. } | Exploration::Landmarks
+                Exploration::Sites { .. } | Exploration::Swaps { .. } | Exploration::Focus { .. }
             );
         is_watched.then(|| lock(&self.random).u32(1..=3))
     }

@@ -102,7 +102,7 @@ fn play(me: ThreadId) {
         let (run, progress) = (view.runs[index as usize], &view.progress[index as usize]);
         progress.mark(run.start as usize, true);
         progress.task.store(task, Relaxed);
-        points::begin(me, run.preemption, &view.outcomes[run.start as usize]);
+        points::begin(me, run.preemption, run.start, &view.outcomes[run.start as usize]);
         if !std::mem::replace(&mut is_attached, true) {
             fixed().executor.attach_thread();
         }

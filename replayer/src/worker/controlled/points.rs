@@ -7,14 +7,14 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use lmatrace::ThreadId;
 
-use super::chooser::CHOOSER;
+use super::chooser::{CHOOSER, Chooser};
 use super::give_way;
 use super::plan::State;
 use super::recurrence::Recurrence;
 use crate::board::{COVERAGE_BYTES, Outcome};
 use crate::message::Report;
 use crate::worker::{board, conclude};
-use crate::{Finding, Kind};
+use crate::{Finding, Kind, Point};
 
 /// A thread that passes this many points without a write is taken to spin, and gives way.
 const SPIN_POINTS: u64 = 2000;
@@ -24,19 +24,6 @@ const LIVELOCK_POINTS: u64 = 20_000_000;
 /// The exit code of a forked child that waits for a thread that it does not have.
 pub const STUCK_CHILD: i32 = 87;
 
-#[derive(Clone, Copy, PartialEq)]
-#[repr(C)]
-#[expect(dead_code, reason = "runtime/schedule.c makes them")]
-pub enum Point {
-    Read,
-    Write,
-    Atomic,
-    CompareAndSwap,
-    /// A lock is taken.
-    Blocked,
-    Yield,
-}
-
 pub type Hook = extern "C" fn(Point, u32, usize) -> c_int;
 
 /// The event that this thread is in.
@@ -45,6 +32,7 @@ struct Call {
     thread: ThreadId,
     /// The point and the length of the trace's preemption, or zeros.
     planned: [u32; 2],
+    step: u32,
     outcome: &'static Outcome,
     points: u32,
     points_since_write: u64,
@@ -55,6 +43,12 @@ struct Call {
 }
 
 impl Call {
+    fn log(&self, point: Point, address: usize) {
+        if CHOOSER.get().is_some_and(Chooser::surveys) {
+            board().log(self.step, self.landmark, point as u32, address as u64);
+        }
+    }
+
     fn wait(&self, moves: u64, is_spinning: bool) -> State {
         self.outcome.landmark.compare_exchange(0, self.landmark, Relaxed, Relaxed).ok();
         State::Waiting { moves, is_spinning }
@@ -75,12 +69,13 @@ pub fn passed() -> u64 {
     PASSED.load(Relaxed)
 }
 
-pub fn begin(thread: ThreadId, planned: [u32; 2], outcome: &'static Outcome) {
+pub fn begin(thread: ThreadId, planned: [u32; 2], step: u32, outcome: &'static Outcome) {
     PASSED.store(passed() + 1, Relaxed);
     VISITS.with(|visits| visits.iter().for_each(|count| count.set(0)));
     CALL.set(Some(Call {
         thread,
         planned,
+        step,
         outcome,
         points: 0,
         points_since_write: 0,
@@ -119,6 +114,7 @@ pub extern "C" fn hook(point: Point, site: u32, address: usize) -> c_int {
             plan.moves += u64::from(has_moved);
             Some(call.wait(plan.moves, false))
         });
+        call.log(point, address);
     } else {
         pass(&mut call, point, site, address);
     }
@@ -138,6 +134,13 @@ fn pass(call: &mut Call, point: Point, site: u32, address: usize) {
         count.get()
     });
     call.landmark = site << 8 | u32::from(visits);
+
+    // A loop's further rounds would mostly fill the log.
+    let is_logged = visits <= 2 || !matches!(point, Point::Read | Point::Write | Point::Load) && visits < u8::MAX;
+    // That has happened by now. Any other access happens after the pause.
+    if is_logged && point == Point::Unlocked {
+        call.log(point, address);
+    }
 
     let pause = match CHOOSER.get() {
         Some(chooser) if call.outcome.preempted_at.load(Relaxed) == 0 => {
@@ -168,6 +171,9 @@ fn pass(call: &mut Call, point: Point, site: u32, address: usize) {
         || call.points.is_multiple_of(BUSY_POINTS)
     {
         give_way(call.thread, |plan| plan.is_anyone_paused().then(|| call.wait(plan.moves, true)));
+    }
+    if is_logged && point != Point::Unlocked {
+        call.log(point, address);
     }
 }
 
