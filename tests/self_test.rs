@@ -37,3 +37,17 @@ fn each_defect_shows_only_where_it_is_switched_on_and_its_oracle_too() {
         }
     }
 }
+
+#[test]
+fn a_race_from_which_no_call_can_be_removed_is_reduced_all_the_same() {
+    if !has_their_compiler() {
+        return eprintln!("skipped, since the schedule counts the points of a build by gcc 12");
+    }
+    let lab = Lab::new();
+    let mut command = lab.command("minimize --json -o small.txt");
+    command.arg(fixture("cached/witnesses/transfer_aba_long.txt")).arg("-a").arg(fixture("cached/cached.toml"));
+    let reduced = lab::outcome(command.env("DEFECT", "transfer_aba")).json();
+    assert!(reduced["calls_before"].as_u64() > Some(40) && reduced["calls"].as_u64() <= Some(30), "{reduced}");
+    assert_eq!(reduced["reproduced"], reduced["runs"]);
+    assert!(!lab.read("small.txt").contains("t3 "));
+}

@@ -36,6 +36,22 @@ fn each_race_is_found_and_then_shows_every_time() {
 }
 
 #[test]
+fn a_call_can_stop_between_an_atomic_and_a_system_call() {
+    let lab = racy("late_purge", "alloc o1 size=8192; free o1; t1 alloc o2 size=8192");
+    let explored = lab.run("explore schedules it.txt -a it.toml --bound 1 --json").json();
+    assert_eq!(explored["findings"][0]["signature"], "corruption");
+}
+
+#[test]
+fn a_race_of_free_threads_is_given_a_schedule_where_there_are_sources() {
+    let calls: String = (1..=40).map(|object| format!("t{} alloc o{object} size=8;", 1 + object % 2)).collect();
+    let lab = racy("dawdles", &format!("alloc o99 size=8; t1 attach; t2 attach; barrier; {calls}"));
+    let reduced = lab.run("minimize it.txt -a it.toml -o small.txt --json").json();
+    assert_eq!(json!([reduced["calls"], reduced["reproduced"]]), json!([2, reduced["runs"]]));
+    assert!(lab.read("small.txt").contains("concurrency controlled"));
+}
+
+#[test]
 fn a_race_in_a_plain_library_gets_its_rate_and_a_program_that_loops() {
     let lab = Lab::new();
     lab.library("libracy.so", "racy.c", &[]);

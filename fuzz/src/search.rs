@@ -126,7 +126,7 @@ impl Brief {
     pub fn new(candidates: Vec<Candidate>, options: Options, corpus: &Corpus, scratch: PathBuf) -> Self {
         let terrain =
             Terrain::learn(&Replayer::new(candidates[0].clone(), Options { whole: LIGHT_BYTES, ..options.clone() }));
-        let controlled = candidates.iter().all(|candidate| candidate.sources.is_some() && candidate.detector.is_none());
+        let controlled = candidates.iter().all(Candidate::is_controllable);
         let scope = Scope { threads: true, faults: true, controlled };
         Self { candidates, options, terrain, scope, corpus: corpus.root().into(), scratch }
     }

@@ -125,7 +125,7 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
     );
     (brief.scope.threads, brief.scope.faults) = (plan.threads, plan.faults);
     brief.scope.controlled &=
-        !is_collector && plan.threads && plan.candidate.contract.threads && is_schedulable(&brief.candidates, observer);
+        plan.threads && plan.candidate.contract.threads && is_schedulable(&brief.candidates, observer);
     // Builds what the engines need and reads the seeds, so that a mistake in either shows once and as itself.
     crate::search::Search::new(&brief, None)?;
     engine::save_brief(&brief)?;
@@ -136,7 +136,7 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
     let flags = Flags::default();
     let (searched, triaged) = std::thread::scope(|scope| {
         let triaging = scope.spawn(|| {
-            let outcome = work_off(&mut triage, receiver, plan.max_findings, &flags, observer);
+            let outcome = work_off(&mut triage, receiver, plan, start, &flags, observer);
             flags.is_enough.store(true, Relaxed);
             outcome
         });
@@ -244,7 +244,8 @@ fn search(
 fn work_off(
     triage: &mut Triage<'_>,
     receiver: Receiver<Work>,
-    max_findings: usize,
+    plan: &Plan,
+    start: Instant,
     flags: &Flags,
     observer: &dyn Observer,
 ) -> anyhow::Result<()> {
@@ -263,7 +264,7 @@ fn work_off(
             }
         }
         let is_unfinished = triage.unfinished.take().map(|sample| samples.push(sample)).is_some();
-        let is_full = triage.known.len() >= max_findings;
+        let is_full = triage.known.len() >= plan.max_findings;
         if is_full && !flags.is_enough.swap(true, Relaxed) {
             // Time to finish the reduction, or for one more try at a shorter trace.
             deadline = Some(Instant::now() + if is_unfinished { GRACE } else { REDUCTION / 2 });
@@ -289,7 +290,11 @@ fn work_off(
         let share =
             |deadline: Instant| deadline.saturating_duration_since(Instant::now()) / waiting.len().max(1) as u32;
         let is_known_race = samples.last().is_some_and(|sample| triage.is_known(sample) && is_preempted(&sample.trace));
-        let most = if is_known_race { RACE_REDUCTION } else { REDUCTION };
+        let most = match deadline {
+            _ if !is_known_race => REDUCTION,
+            Some(_) => RACE_REDUCTION,
+            None => plan.time.saturating_sub(start.elapsed()).saturating_add(REDUCTION).min(RACE_REDUCTION),
+        };
         let budget = deadline.map_or(most, |deadline| share(deadline).min(most));
         if let Some(sample) = samples.pop() {
             observer.reducing(Some(&sample.signature));

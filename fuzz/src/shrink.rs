@@ -43,7 +43,8 @@ struct Shrinker<'a> {
 /// The result is not confirmed. `go_on` sees the best trace so far, and can end the reduction.
 pub fn shrink(found: &Reduced, replayer: &Replayer, go_on: &(dyn Fn(&Trace) -> bool + Sync)) -> Trace {
     let shrinker = Shrinker::new(found, replayer, go_on);
-    let mut best = match shrinker.pinned(&found.trace) {
+    // Removals are slow while each needs many runs.
+    let mut best = match found.is_flaky().then(|| shrinker.pinned(&found.trace)).flatten() {
         Some(pinned) => shrinker.minimize(pinned, Failure::default(), WORK_BEFORE_ANNEALING),
         None => shrinker.minimize(found.trace.clone(), failure(&found.finding), WORK_BEFORE_ANNEALING),
     };
@@ -101,8 +102,7 @@ impl<'a> Shrinker<'a> {
 
     /// A schedule under which a trace that needed luck fails every time.
     fn pinned(&self, trace: &Trace) -> Option<Trace> {
-        let candidate = self.replayer.candidate();
-        if !needs_luck(trace) || self.is_slow() || candidate.sources.is_none() || candidate.detector.is_some() {
+        if !needs_luck(trace) || self.is_slow() || !self.replayer.candidate().is_controllable() {
             return None;
         }
         let header = Header { concurrency: Concurrency::Controlled, ..trace.header.clone() };

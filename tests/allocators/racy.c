@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { POOL = 1 << 26 };
+enum { POOL = 1 << 26, PAGE = 4096, RECYCLED = 2 * PAGE };
 
 static pthread_mutex_t outer = PTHREAD_MUTEX_INITIALIZER, inner = PTHREAD_MUTEX_INITIALIZER;
 static const char *defect;
@@ -15,6 +15,7 @@ static char *pool, classes[8];
 static volatile size_t used;
 static volatile int total = INT_MAX;
 static atomic_int inside;
+static _Atomic(char *) spare;
 static int has_given_up;
 
 __attribute__((constructor)) static void choose(void)
@@ -50,6 +51,9 @@ void *racy_malloc(size_t size)
         ((volatile char *)classes)[size / 8] = 1;
     if (has("signed_overflow"))
         total += (int)size;
+    char *recycled = size == RECYCLED ? atomic_exchange(&spare, NULL) : NULL;
+    if (recycled)
+        return recycled;
     if (has("unlocked") || has("dawdles"))
         return bump(size);
     if (has("too_polite"))
@@ -65,6 +69,10 @@ void *racy_malloc(size_t size)
 
 void racy_free(void *block)
 {
+    if (has("late_purge") && block && ((size_t *)block)[-2] == RECYCLED) {
+        spare = block;
+        madvise((void *)(((size_t)block + PAGE) & -PAGE), PAGE, MADV_DONTNEED);
+    }
     if (has("lock_order") && block) {
         pthread_mutex_lock(&inner), pthread_mutex_lock(&outer);
         pthread_mutex_unlock(&outer), pthread_mutex_unlock(&inner);

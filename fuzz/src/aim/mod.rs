@@ -225,3 +225,73 @@ impl Tries {
         (self.aims.get(&site).unwrap_or(&0) + 1) * u64::from(site.dullness)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use lmatrace::{Concurrency, Header, Origin};
+
+    use super::*;
+
+    /// Each call is a thread and its points with their addresses. The nth point of a call is at site n.
+    fn survey(calls: &[(u32, &[(Point, u64)])]) -> (Trace, Vec<Access>) {
+        let mut trace = Trace::new(Header { concurrency: Concurrency::Controlled, ..Header::new(Origin::Generated) });
+        let mut accesses = Vec::new();
+        for (&(thread, points), event) in calls.iter().zip(1..) {
+            trace.events.push(Event::new(thread, Op::malloc(event, 8)));
+            let access =
+                |(&(point, address), site): (_, u32)| Access { event, landmark: site << 8 | 1, point, address };
+            accesses.extend(points.iter().zip(1..).map(access));
+        }
+        (trace, accesses)
+    }
+
+    fn stops(trace: &Trace) -> impl Iterator<Item = (u32, u32)> {
+        trace.events.iter().filter_map(|event| match event.op {
+            Op::Preempt { point, events } => Some((point >> 8, events)),
+            _ => None,
+        })
+    }
+
+    #[test]
+    fn the_last_site_of_a_long_call_is_tried_as_often_as_the_first() {
+        let locks: Vec<_> = (1..=40).map(|lock| (Point::Call, lock)).collect();
+        let (trace, accesses) = survey(&[(0, &locks), (1, &[])]);
+        let (targets, mut tries, rng) = (Targets::new(&trace, &accesses), Tries::default(), &mut Rng::with_seed(1));
+        let mut counts = [0; 40];
+        for _ in 0..800 {
+            stops(&targets.aim(&mut tries, rng).unwrap()).for_each(|(site, _)| counts[site as usize - 1] += 1);
+        }
+        assert!(counts.iter().all(|count| (10..=30).contains(count)), "{counts:?}");
+    }
+
+    #[test]
+    fn a_store_after_a_load_comes_first_and_a_write_under_a_common_lock_never() {
+        use Point::*;
+        let call: &[_] = &[(Call, 8), (Write, 16), (Unlocked, 8), (Load, 24), (Store, 24)];
+        let (trace, accesses) = survey(&[(0, call), (1, call)]);
+        let targets = Targets::new(&trace, &accesses);
+        assert_eq!([0, 1, 4].map(|index| targets.dullness(index)), [Some(12), None, Some(1)]);
+    }
+
+    #[test]
+    fn only_pops_count_as_contention() {
+        use Point::*;
+        let push: &[_] = &[(Load, 8), (Write, 16), (CompareAndSwap, 8)];
+        let pop: &[_] = &[(Load, 8), (Read, 16), (CompareAndSwap, 8)];
+        let contention = |calls: &[_]| {
+            let (trace, accesses) = survey(calls);
+            Targets::new(&trace, &accesses).contention()
+        };
+        assert_eq!(contention(&[(0, push), (1, push), (2, push)]), 0);
+        assert_eq!(contention(&[(0, push), (1, pop), (1, pop), (2, pop)]), 2);
+    }
+
+    #[test]
+    fn an_unordered_write_is_followed_up_until_it_is_common() {
+        let (trace, accesses) = survey(&[(0, &[(Point::Write, 8)]), (2, &[]), (1, &[(Point::Read, 8)])]);
+        let (mut tries, rng) = (Tries::default(), &mut Rng::with_seed(1));
+        let followed: Vec<_> = (0..1000).flat_map(|_| tries.follow_up(&trace, &accesses, rng)).collect();
+        assert_eq!(stops(&followed[0]).collect::<Vec<_>>(), [(1, 2)]);
+        assert!((8..40).contains(&followed.len()), "{}", followed.len());
+    }
+}

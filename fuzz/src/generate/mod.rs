@@ -241,6 +241,28 @@ mod tests {
         }
     }
 
+    fn is_ever_generated(is_wanted: impl Fn(&Trace, usize) -> bool) -> bool {
+        let (generator, rng) = (generator(Contract::default()), &mut fastrand::Rng::with_seed(1));
+        let mut traces = (0..2000).map(|_| generator.generate(&Recipe::decode(&recipe::random(rng))));
+        traces.any(|trace| (1..trace.events.len()).any(|index| is_wanted(&trace, index)))
+    }
+
+    #[test]
+    fn a_steady_cycle_can_end_a_thread_with_remote_frees_pending() {
+        assert!(is_ever_generated(|Trace { events, .. }, index| {
+            let is_awaited = events[index].op == Op::Detach && events[index].after == Some(events[index - 1].thread);
+            is_awaited && events[index - 1].op.frees() && events[index..].iter().any(|event| event.op == Op::Snapshot)
+        }));
+    }
+
+    #[test]
+    fn a_realloc_that_may_be_refused_is_asked_again() {
+        assert!(is_ever_generated(|Trace { events, .. }, index| {
+            let is_large = matches!(events[index].op, Op::Realloc { size: 0x10_0000.., failed: false, .. });
+            is_large && events[index].op == events[index - 1].op && events.iter().any(|event| event.op.injects())
+        }));
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

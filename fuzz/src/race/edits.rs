@@ -12,7 +12,7 @@ const EDITS: &[(u32, Edit)] = &[
     (20, remove_alike),
     (6, remove_stretch),
     (2, remove_scattered),
-    (2, drop_hold),
+    (3, drop_hold),
     (1, hold_maintenance),
     (9, reassign_alike),
     (2, merge_threads),
@@ -105,11 +105,13 @@ fn remove_scattered(script: &mut Script, rng: &mut Rng) -> Option<()> {
     Some(())
 }
 
+/// The call runs whole, where it began or where it went on.
 fn drop_hold(script: &mut Script, rng: &mut Rng) -> Option<()> {
     let held = script.any_held(rng)?;
-    if let Line::Begin { hold, .. } = &mut script.lines[held] {
-        *hold = None;
-    }
+    let Line::Begin { hold, .. } = &mut script.lines[held] else { return None };
+    let resume = Line::Resume { tag: hold.take()?.tag };
+    let late = script.lines.iter().position(|line| *line == resume).filter(|_| rng.bool())?;
+    script.lines.swap(held, late);
     Some(())
 }
 
@@ -206,4 +208,32 @@ fn resize(script: &mut Script, rng: &mut Rng) -> Option<()> {
         }
     }
     Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use lma_replayer::Contract;
+
+    use super::*;
+    use crate::generate::skirmish::{Mix, Skirmish};
+    use crate::race::script::Hold;
+
+    #[test]
+    fn any_series_of_edits_gives_a_valid_trace() {
+        for seed in 0..40 {
+            let rng = &mut Rng::with_seed(seed);
+            let trace = Skirmish::new(Mix::promised(&Contract::default())).handfuls(&[64, 4096], rng);
+            let line = |(tag, event): (usize, &lmatrace::Event)| {
+                let hold = (tag % 5 == 0).then_some(Hold { tag, landmark: 1 });
+                [Line::Begin { thread: event.thread, op: event.op, hold }, Line::Resume { tag: tag.saturating_sub(3) }]
+            };
+            let lines = trace.events.iter().enumerate().skip(1).flat_map(line).collect();
+            let mut script = Script { header: trace.header, main: 0, lines };
+            for _ in 0..50 {
+                script = script.edited(rng);
+                script.lines.truncate(rng.usize(..400));
+                assert_eq!(script.trace().validate().map_err(|cause| cause.to_string()), Ok(()), "{script:?}");
+            }
+        }
+    }
 }

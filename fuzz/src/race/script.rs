@@ -155,3 +155,51 @@ impl Line {
         if let Line::Begin { op, .. } = self { Some(*op) } else { None }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use lmatrace::{Concurrency, Origin};
+
+    use super::*;
+
+    fn begin(thread: ThreadId, op: Op) -> Line {
+        Line::Begin { thread, op, hold: None }
+    }
+
+    /// Its tag, its object and its landmark are all `number`.
+    fn held(thread: ThreadId, number: u32) -> Line {
+        let hold = Some(Hold { tag: number as usize, landmark: number });
+        Line::Begin { thread, op: Op::malloc(number.into(), 8), hold }
+    }
+
+    fn written(lines: &[Line]) -> String {
+        let header = Header { concurrency: Concurrency::Controlled, ..Header::new(Origin::Generated) };
+        let describe = |event: &Event| match (event.op, event.after) {
+            (Op::Preempt { events, .. }, _) => format!("t{} stops for {events}", event.thread),
+            (op, Some(source)) => format!("t{} {} after t{source}", event.thread, op.name()),
+            (op, None) => format!("t{} {}", event.thread, op.name()),
+        };
+        let trace = Script { header, main: 0, lines: lines.into() }.trace();
+        trace.events[1..].iter().map(describe).collect::<Vec<_>>().join(", ")
+    }
+
+    #[test]
+    fn a_pause_counts_the_events_that_finish_during_it() {
+        let lines = [held(0, 1), held(1, 2), begin(2, Op::Maintain), Line::Resume { tag: 2 }, begin(0, Op::Maintain)];
+        assert_eq!(written(&lines), "t0 stops for 2, t0 alloc, t1 stops for 1, t1 alloc, t2 maintain, t0 maintain");
+    }
+
+    #[test]
+    fn an_idle_thread_ends_a_pause_that_no_call_does() {
+        let both = |first, second, tag| written(&[held(first, 1), held(second, 2), Line::Resume { tag }]);
+        assert_eq!(both(1, 2, 1), "t1 stops for 1, t1 alloc, t2 stops for 4096, t2 alloc, t0 yield_hint");
+        assert_eq!(both(0, 1, 1), "t0 stops for 1, t0 alloc, t1 stops for 4096, t1 alloc");
+        assert_eq!(both(0, 1, 2), "t0 stops for 4096, t0 alloc, t1 stops for 1, t1 alloc, t2 yield_hint");
+    }
+
+    #[test]
+    fn a_free_does_not_wait_for_a_held_call_of_the_owner() {
+        let lines = [begin(0, Op::malloc(9, 8)), held(0, 1), begin(1, Op::free(9)), Line::Resume { tag: 1 }];
+        assert_eq!(written(&lines), "t0 alloc, t1 transfer after t0, t0 stops for 1, t0 alloc, t1 free");
+    }
+}

@@ -137,6 +137,11 @@ impl Candidate {
         }))
     }
 
+    /// Whether the controlled scheduler applies to it. A collector's threads take turns anyway.
+    pub fn is_controllable(&self) -> bool {
+        self.sources.is_some() && self.detector.is_none() && self.contract.collector.is_none()
+    }
+
     /// The same candidate with a library from [`Sources::build_at`].
     pub fn with_build(&self, library: PathBuf, built_as: Variant) -> Self {
         Self { library, built_as, driver: None, ..self.clone() }
