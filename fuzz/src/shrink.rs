@@ -52,7 +52,7 @@ pub fn shrink(found: &Reduced, replayer: &Replayer, go_on: &(dyn Fn(&Trace) -> b
         best = shrinker.minimize(pinned, Failure::default(), WORK_BEFORE_ANNEALING);
     }
     while is_preempted(&best) && go_on(&best) {
-        if !shrinker.is_slow() && !is_short_enough(best.calls(), race::threads(&best)) {
+        if !is_short_enough(best.calls(), race::threads(&best)) {
             best = race::anneal(&best, &|trace, exploration| shrinker.explore(trace, exploration), go_on);
         }
         let annealed = best.calls();
@@ -70,7 +70,7 @@ impl<'a> Shrinker<'a> {
         let watch = Watch { ignored: found.ignored.clone(), ..Watch::default() };
         let (mut this, trace) = (Self { found, replayer, go_on, watch, stays_robust: false }, &found.trace);
         // Haste makes hangs and leaks quick to reduce, and can mislead. The result is confirmed without it.
-        this.watch.is_hasty = this.is_slow();
+        this.watch.is_hasty = matches!(found.finding.kind, Kind::Hang | Kind::Leak);
         // Light checks are several times as fast. They are too coarse to follow damage to contents as blocks shrink.
         let light = Watch { whole: Some(LIGHT_BYTES), ..this.watch.clone() };
         if found.finding.first_differing_byte.is_none() && this.failing(trace, light.clone()).is_some() {
@@ -78,11 +78,6 @@ impl<'a> Shrinker<'a> {
         }
         this.stays_robust = found.finding.kind == Kind::Misaligned && !needs_luck(trace) && this.is_robust(trace);
         this
-    }
-
-    /// Whether each failing run is too long for a search among thousands.
-    fn is_slow(&self) -> bool {
-        matches!(self.found.finding.kind, Kind::Hang | Kind::Leak)
     }
 
     fn failing(&self, trace: &Trace, watch: Watch) -> Option<Observed> {
@@ -102,7 +97,9 @@ impl<'a> Shrinker<'a> {
 
     /// A schedule under which a trace that needed luck fails every time.
     fn pinned(&self, trace: &Trace) -> Option<Trace> {
-        if !needs_luck(trace) || self.is_slow() || !self.replayer.candidate().is_controllable() {
+        // A controlled trace is not repeated, so it shows no leak.
+        let is_leak = self.found.finding.kind == Kind::Leak;
+        if !needs_luck(trace) || is_leak || !self.replayer.candidate().is_controllable() {
             return None;
         }
         let header = Header { concurrency: Concurrency::Controlled, ..trace.header.clone() };

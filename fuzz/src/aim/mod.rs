@@ -196,6 +196,19 @@ fn with_stops(trace: &Trace, stops: &HashMap<usize, Op>) -> Trace {
     stopped
 }
 
+/// The threads of two events then ask for more of the first one's size, which brings a damaged list to light.
+fn with_probes(trace: &Trace, first: usize, second: usize) -> Trace {
+    let (mut probed, object) = (trace.clone(), trace.events[first].op.object());
+    let is_like = |event: &&Event| !event.op.failed() && object.is_none_or(|object| event.op.object() == Some(object));
+    let size = trace.events[..=first].iter().rev().filter(is_like).find_map(|event| event.op.size());
+    let unused = trace.events.iter().filter_map(|event| event.op.object()).max().unwrap_or(0) + 1;
+    let threads = [second, first].map(|position| trace.events[position].thread).into_iter().cycle().take(8);
+    let probes =
+        threads.zip(unused..).filter_map(|(thread, object)| Some(Event::new(thread, Op::malloc(object, size?))));
+    probed.events.splice(second + 1..second + 1, probes);
+    probed
+}
+
 impl Tries {
     /// A surveyed trace with one more preemption, before a write that nothing orders. A site that often has such writes
     /// is soon given up.
@@ -215,7 +228,8 @@ impl Tries {
         let stop = |(write, later): (Access, Access)| {
             let position = write.event as usize - 1;
             let events = others(&trace.events[position..later.event as usize]).max(1);
-            with_stops(trace, &HashMap::from_iter([(position, Op::Preempt { point: write.landmark, events })]))
+            let stops = HashMap::from_iter([(position, Op::Preempt { point: write.landmark, events })]);
+            with_stops(&with_probes(trace, position, later.event as usize - 1), &stops)
         };
         rng.choose_multiple(pairs, MOST).into_iter().map(stop).collect()
     }

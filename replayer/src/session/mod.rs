@@ -8,7 +8,7 @@ mod repetition;
 
 use std::time::Duration;
 
-use lmatrace::{Checked, Event, Header, Op, ProcessId, Profile};
+use lmatrace::{Checked, Concurrency, Event, Header, Op, ProcessId, Profile};
 
 use crate::compile::Compiler;
 use crate::images::{self, Pass};
@@ -21,6 +21,8 @@ use cycle::Cycle;
 use recovery::Recovery;
 
 const HASTY_STALL: Duration = Duration::from_millis(200);
+/// One thread runs at a time and none sleeps, and reducing a race takes thousands of runs.
+const HASTY_CONTROLLED_STALL: Duration = Duration::from_millis(40);
 
 /// A process of the trace.
 pub struct Image {
@@ -195,7 +197,11 @@ impl<'a> Session<'a> {
         let Build { candidate, imports } = self.build;
         let idle = self.pool.lock().expect("nothing panics under it").pop();
         let mut supervisor = idle.map_or_else(|| Supervisor::new(candidate, self.options.limits()), Ok)?;
-        supervisor.limits.stall = if self.is_hasty() { HASTY_STALL } else { self.options.timeout };
+        supervisor.limits.stall = match (self.is_hasty(), self.header.concurrency) {
+            (false, _) => self.options.timeout,
+            (true, Concurrency::Controlled) => HASTY_CONTROLLED_STALL,
+            (true, _) => HASTY_STALL,
+        };
         supervisor.limits.deadline = self.watch.as_ref().and_then(|watch| watch.deadline);
         let settings = oracle::Settings {
             seed: self.header.seed,
