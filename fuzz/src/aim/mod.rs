@@ -156,7 +156,9 @@ impl<'a> Targets<'a> {
         conflicts.dedup_by_key(|&mut conflict| self.position(conflict));
         let nth = magnitude(rng.f64().powi(3), conflicts.len() as u64) as usize - 1;
         let later = &self.trace.events[self.position(index)..];
-        let (rival, ahead) = match conflicts.get(nth).filter(|_| rng.u8(..4) != 0) {
+        // A store is aimed at so often that its rarer harm, a lock that lets two threads in, can have most of the tries.
+        let odds = if self.accesses[index].point == Point::Store { 6 } else { 2 };
+        let (rival, ahead) = match conflicts.get(nth).filter(|_| rng.u8(..2 * odds) != 0) {
             Some(&rival) => (Some(rival), &later[..=self.position(rival) - self.position(index)]),
             None => (None, &later[..magnitude(rng.f64().sqrt(), later.len() as u64) as usize]),
         };
@@ -170,7 +172,7 @@ impl<'a> Targets<'a> {
             let call = (rival + 1..self.accesses.len()).take_while(|&next| self.position(next) == self.position(rival));
             call.take(12).filter(|&next| self.accesses[next].point == Point::Write).take(2).collect::<Vec<_>>()
         };
-        match rival.filter(|_| rng.bool()).and_then(|rival| rng.choice(next_writes(rival))) {
+        match rival.filter(|_| rng.u8(..odds) != 0).and_then(|rival| rng.choice(next_writes(rival))) {
             Some(write) => stop(write, rng.u32(2..=16)),
             // The harm may take a few calls more.
             None => events += rng.u32(..4).saturating_sub(1),
