@@ -39,7 +39,7 @@ fn each_defect_shows_only_where_it_is_switched_on_and_its_oracle_too() {
 }
 
 #[test]
-fn a_race_from_which_no_call_can_be_removed_is_reduced_all_the_same() {
+fn a_race_that_takes_two_preemptions_and_full_caches_is_reduced_to_three_threads_and_thirty_calls() {
     if !has_their_compiler() {
         return eprintln!("skipped, since the schedule counts the points of a build by gcc 12");
     }

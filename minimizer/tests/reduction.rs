@@ -54,6 +54,21 @@ fn edges_are_repaired_and_sizes_reach_their_bound() {
 }
 
 #[test]
+fn a_main_thread_that_only_detaches_takes_over_another_threads_calls() {
+    let mut trace = Trace::new(Header::new(Origin::Generated));
+    let events = [(0, Op::Detach), (1, Op::malloc(1, 4096)), (1, Op::Detach), (2, Op::free(1))];
+    trace.events.extend(events.map(|(thread, op)| Event::new(thread, op)));
+    trace.repair();
+    let frees_after_an_exit = |trace: &Trace| {
+        let exits = |event: &Event| event.op == Op::Detach && event.thread != trace.events[0].thread;
+        let exit = trace.events.iter().position(exits).filter(|&exit| trace.events[exit - 1].op.creates());
+        exit.is_some_and(|exit| trace.events[exit..].iter().any(|event| event.op.frees()))
+    };
+    let best = reduce(trace, ALWAYS, frees_after_an_exit);
+    assert!(best.events.iter().all(|event| event.thread <= 1), "{:?}", lines(&best));
+}
+
+#[test]
 fn many_small_objects_become_one_large_one() {
     let fills_heap = |trace: &Trace| trace.checked().flatten().any(|event| event.live_bytes >= 1 << 20);
     assert_eq!(lines(&reduce(noise(2, 2000), ALWAYS, fills_heap)), ["t0 alloc o1 size=1048576"]);

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 use lmatrace::{ObjectId, Op, ThreadId};
 
+use super::FEW_THREADS;
 use super::script::{Line, Script};
 use crate::generate::{magnitude, weighted};
 
@@ -28,7 +29,8 @@ impl Script {
         let mut script = self.clone();
         // An edit may not apply, or change nothing.
         for _ in 0..20 {
-            weighted(rng.u8(..), EDITS)(&mut script, rng);
+            let is_crowded = script.threads().len() > FEW_THREADS && rng.u8(..4) == 0;
+            (if is_crowded { merge_threads } else { weighted(rng.u8(..), EDITS) })(&mut script, rng);
             if script.lines != self.lines && rng.u8(..4) != 0 {
                 break;
             }

@@ -129,10 +129,11 @@ pub fn anneal(
     let mut fruitless = 0;
     while fruitless < MOST_FRUITLESS_WALKS && !annealer.is_short() && go_on(&annealer.best.trace) {
         let before = annealer.best.burden;
-        let start = annealer.sketch().unwrap_or_else(|| annealer.best.clone());
+        let sketch = (fruitless == 0 || annealer.latest_sketch.is_some()).then(|| annealer.sketch()).flatten();
+        let start = sketch.unwrap_or_else(|| annealer.best.clone());
         annealer.walk(start);
         // Where no sketch has ever failed, more walks would all start from the same place.
-        let weight = if annealer.latest_sketch.is_some() { 1 } else { MOST_FRUITLESS_WALKS };
+        let weight = if annealer.latest_sketch.is_some() { 1 } else { MOST_FRUITLESS_WALKS / 3 };
         fruitless = if annealer.best.burden < before { 0 } else { fruitless + weight };
     }
     annealer.best.trace

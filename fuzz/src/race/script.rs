@@ -42,6 +42,7 @@ pub struct Script {
 struct Held {
     thread: ThreadId,
     hold: Hold,
+    is_exit: bool,
     /// Where its events start in the trace.
     place: usize,
     finished_before: u32,
@@ -107,14 +108,15 @@ impl Script {
                 if let Op::Preempt { events, .. } = &mut trace.events[call.place].op {
                     *events = (finished - call.finished_before + u32::from(has_just_stopped)).max(1);
                 }
-                free_threads.push(call.thread);
+                free_threads.extend((!call.is_exit).then_some(call.thread));
                 (finished, has_just_stopped) = (finished + 1, false);
             }
             let Line::Begin { thread, op, hold } = line else { continue };
             free_threads.retain(|&free| free != thread);
             has_just_stopped = hold.is_some();
             if let Some(hold) = hold {
-                held.push(Held { thread, hold, place: trace.events.len(), finished_before: finished });
+                let is_exit = op == Op::Detach;
+                held.push(Held { thread, hold, is_exit, place: trace.events.len(), finished_before: finished });
                 trace.events.push(Event::new(thread, Op::Preempt { point: hold.landmark, events: FOR_GOOD }));
             } else {
                 free_threads.extend((op != Op::Detach).then_some(thread));

@@ -14,7 +14,18 @@ fn threads(trace: &Trace) -> Vec<ThreadId> {
 
 /// Gives the calls of each thread that `is_moved` to the thread `to`.
 fn reassign(trace: &mut Trace, is_moved: impl Fn(ThreadId) -> bool, to: ThreadId) {
-    trace.events.retain(|event| !(is_moved(event.thread) && matches!(event.op, Op::Attach | Op::Detach)));
+    // Without that event, the main thread might no longer come first.
+    if let Some(first) = trace.events.first_mut().filter(|first| first.op == Op::Detach) {
+        first.op = Op::Attach;
+    }
+    // The merged thread exits only if the last of them did.
+    let is_merged = |event: &Event| is_moved(event.thread) || event.thread == to;
+    let (last, mut index) = (trace.events.iter().rposition(is_merged), 0..);
+    trace.events.retain(|event| match (index.next(), event.op) {
+        (index, Op::Detach) => !is_merged(event) || index == last,
+        (index, Op::Attach) => !is_moved(event.thread) || index == Some(0),
+        _ => true,
+    });
     for event in &mut trace.events {
         for thread in [Some(&mut event.thread), event.after.as_mut()].into_iter().flatten() {
             if is_moved(*thread) {
