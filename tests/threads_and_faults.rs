@@ -36,6 +36,14 @@ fn each_race_is_found_and_then_shows_every_time() {
 }
 
 #[test]
+fn a_livelock_stays_one_while_it_is_reduced() {
+    let calls: String = (1..=30).map(|object| format!("t{} alloc o{object} size=8;", object % 5)).collect();
+    let explored = racy("too_polite", &calls).run("explore pct it.txt -a it.toml --runs 30 --json").json();
+    let finding = &explored["findings"][0];
+    assert_eq!(json!([finding["signature"], finding["calls"], finding["threads"]]), json!(["livelock", 2, 2]));
+}
+
+#[test]
 fn a_call_can_stop_between_an_atomic_and_a_system_call() {
     let lab = racy("late_purge", "alloc o1 size=8192; free o1; t1 alloc o2 size=8192");
     let explored = lab.run("explore schedules it.txt -a it.toml --bound 1 --json").json();

@@ -35,6 +35,8 @@ pub struct Board {
     pub faults_fired: AtomicU64,
     /// 1 while the candidate's clocks are to run fast, or else 0.
     pub hurries_clocks: AtomicU8,
+    /// 1 while a livelock is declared on little evidence, or else 0.
+    pub is_hasty: AtomicU8,
     /// 1 while the steps are further rounds of a steady cycle, or else 0.
     pub repeats: AtomicU8,
     /// Rises while the lab itself is busy with a long step, which is then no hang.

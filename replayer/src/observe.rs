@@ -17,7 +17,7 @@ pub struct Watch {
     pub whole: Option<u64>,
     /// Moves what the system's heap and `mmap` hand out next, by an amount that grows with this.
     pub shift: u8,
-    /// Hangs and leaks are declared on little evidence. Such a verdict is a guess, to be confirmed without haste.
+    /// Hangs, livelocks and leaks are declared on little evidence. Such a verdict is a guess, to be confirmed without haste.
     pub is_hasty: bool,
     /// A run that is still getting on by then ends as incomplete.
     pub deadline: Option<Instant>,

@@ -19,28 +19,34 @@ pub struct Mix {
     forks: bool,
     /// A thread exits with its blocks live, and a new one takes its place.
     exits: bool,
+    /// Each is chosen at least so many times in sixteen.
+    least_odds: u8,
 }
 
 impl Mix {
+    /// What a failing trace has, and so may need.
     pub fn of(trace: &Trace) -> Self {
         let has = |is_wanted: fn(&Event) -> bool| trace.events.iter().any(is_wanted);
         Self {
             remote_frees: has(|event| event.after.is_some() && event.op.is_call()),
             reallocs: has(|event| matches!(event.op, Op::Realloc { .. })),
             callocs: has(|event| matches!(event.op, Op::Calloc { .. })),
-            maintenance: has(|event| event.op == Op::Maintain),
+            // It empties the heap, which can stand in for the many calls that fill it.
+            maintenance: true,
             forks: has(|event| event.op == Op::Fork),
             exits: has(|event| event.op == Op::Detach),
+            least_odds: 6,
         }
     }
 
     pub fn promised(contract: &Contract) -> Self {
         let (remote_frees, forks) = (contract.remote_free, contract.fork);
-        Self { remote_frees, reallocs: true, callocs: true, maintenance: true, forks, exits: true }
+        Self { remote_frees, reallocs: true, callocs: true, maintenance: true, forks, exits: true, least_odds: 0 }
     }
 
     fn some(self, boost: u8, rng: &mut Rng) -> Self {
-        let mut keep = |is_allowed: bool, in_sixteen: u8| is_allowed && rng.u8(..16) < in_sixteen * boost;
+        let mut keep =
+            |is_allowed: bool, in_sixteen: u8| is_allowed && rng.u8(..16) < in_sixteen.max(self.least_odds) * boost;
         Self {
             remote_frees: keep(self.remote_frees, 5),
             reallocs: keep(self.reallocs, 3),
@@ -48,6 +54,7 @@ impl Mix {
             maintenance: keep(self.maintenance, 3),
             forks: keep(self.forks, 1),
             exits: keep(self.exits, 4),
+            ..self
         }
     }
 }

@@ -92,7 +92,8 @@ impl State {
         let own = rng.choice(served.filter_map(|event| event.op.size()).collect::<Vec<_>>());
         let size = own.filter(|_| rng.bool()).unwrap_or_else(|| skirmish::large_size(rng));
         let skirmish = Skirmish::new(Mix::of(&self.trace));
-        let sketch = if rng.u8(..5) == 0 { skirmish.handfuls(&[size; 3], rng) } else { skirmish.waves(size, rng) };
+        let is_handful = rng.u8(..if self.trace.calls() <= FEW_CALLS / 2 { 2 } else { 5 }) == 0;
+        let sketch = if is_handful { skirmish.handfuls(&[size; 3], rng) } else { skirmish.waves(size, rng) };
         Trace { header: self.trace.header.clone(), ..sketch }
     }
 

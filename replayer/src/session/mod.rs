@@ -202,6 +202,7 @@ impl<'a> Session<'a> {
             (true, Concurrency::Controlled) => HASTY_CONTROLLED_STALL,
             (true, _) => HASTY_STALL,
         };
+        supervisor.set_hasty(self.is_hasty());
         supervisor.limits.deadline = self.watch.as_ref().and_then(|watch| watch.deadline);
         let settings = oracle::Settings {
             seed: self.header.seed,

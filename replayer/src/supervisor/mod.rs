@@ -231,6 +231,11 @@ impl Supervisor {
         self.spawner.board().hurries_clocks.store(is_hurried.into(), Relaxed);
     }
 
+    /// Lasts from job to job.
+    pub fn set_hasty(&self, is_hasty: bool) {
+        self.spawner.board().is_hasty.store(is_hasty.into(), Relaxed);
+    }
+
     /// Only between batches, and while no block that was made under the other setting is used.
     pub fn set_repeating(&self, is_repeating: bool) {
         self.spawner.board().repeats.store(is_repeating.into(), Relaxed);

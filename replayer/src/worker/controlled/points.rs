@@ -21,6 +21,8 @@ const SPIN_POINTS: u64 = 2000;
 /// It also gives way this often whatever it does, since some spin loops write.
 const BUSY_POINTS: u32 = 50_000;
 const LIVELOCK_POINTS: u64 = 20_000_000;
+/// Reached well before a hasty supervisor takes the call for a hang.
+const HASTY_LIVELOCK_POINTS: u64 = 100_000;
 /// The exit code of a forked child that waits for a thread that it does not have.
 pub const STUCK_CHILD: i32 = 87;
 
@@ -104,7 +106,7 @@ pub extern "C" fn hook(point: Point, site: u32, address: usize) -> c_int {
         _ => call.points_since_write + 1,
     };
     if IS_CHILD.load(Relaxed) {
-        if point == Point::Blocked || call.points_since_write > LIVELOCK_POINTS / 10 {
+        if point == Point::Blocked || call.points_since_write > livelock_points().min(LIVELOCK_POINTS / 10) {
             // SAFETY: always allowed.
             unsafe { libc::_exit(STUCK_CHILD) }
         }
@@ -161,9 +163,10 @@ fn pass(call: &mut Call, point: Point, site: u32, address: usize) {
             }
             Some(State::Paused { until: plan.finished + u64::from(events) })
         });
-    } else if call.points_since_write > LIVELOCK_POINTS {
+    } else if call.points_since_write > livelock_points() {
         let seen = format!(
-            "a thread passed {LIVELOCK_POINTS} scheduling points without a write, while every other had its turn"
+            "a thread passed {} scheduling points without a write, while every other had its turn",
+            livelock_points()
         );
         conclude(&Report::Breach(Box::new(Finding::new(Kind::Livelock, None, "a valid call returns", seen))));
     } else if point == Point::Yield
@@ -175,6 +178,10 @@ fn pass(call: &mut Call, point: Point, site: u32, address: usize) {
     if is_logged && point != Point::Unlocked {
         call.log(point, address);
     }
+}
+
+fn livelock_points() -> u64 {
+    if board().is_hasty.load(Relaxed) == 0 { LIVELOCK_POINTS } else { HASTY_LIVELOCK_POINTS }
 }
 
 /// The points double as coverage.
