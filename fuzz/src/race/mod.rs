@@ -102,7 +102,9 @@ impl State {
         let seed = rng.u64(..);
         match rng.u8(..3) {
             // The compiler may have made other copies of lock-free code than those at which this run stopped.
-            0 => Exploration::Swaps { seed },
+            0 if self.trace.calls() > FEW_CALLS / 2 => Exploration::Swaps { seed },
+            // What is left to gain is threads, and a form with fewer may stop elsewhere.
+            0 | 1 if self.trace.calls() <= FEW_CALLS / 2 => any_exploration(rng),
             _ => Exploration::Focus { seed, sites: rng.choose_multiple(self.sites.iter().copied(), MOST_SITES) },
         }
     }
