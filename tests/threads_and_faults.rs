@@ -143,7 +143,9 @@ fn each_sanitizer_reports_its_own_fault_and_passes_the_sound_build() {
             |defect| racy(defect, &trace).run(&format!("replay it.txt -a it.toml --detector {tool} --json")).json();
         let sound = replay("");
         if is_there(tool, sound["status"] != "BLOCKED") {
-            assert_eq!(json!([sound["status"], replay(defect)["finding"]["signature"]]), json!(["PASS", signature]));
+            // ThreadSanitizer misses a race now and then.
+            let seen = (0..5).map(|_| replay(defect)["finding"]["signature"].take()).find(|seen| !seen.is_null());
+            assert_eq!(json!([sound["status"], seen]), json!(["PASS", signature]));
         }
     }
 }

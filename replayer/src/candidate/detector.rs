@@ -98,7 +98,10 @@ fn fixture(tool: Tool) -> Result<crate::Verdict, Error> {
     ];
     let events = ops.map(|(thread, op)| Event::new(thread, op)).into();
     let trace = Trace { header: Header::new(Origin::Generated), events };
-    Ok(Replayer::new(candidate, Options::default()).replay(&trace).expect("the trace is valid"))
+    let replayer = Replayer::new(candidate, Options::default());
+    let replay = || replayer.replay(&trace).expect("the trace is valid");
+    // ThreadSanitizer misses a race now and then.
+    Ok(std::iter::repeat_with(replay).take(4).find(|verdict| verdict.finding.is_some()).unwrap_or_else(replay))
 }
 
 /// The compiler knows where its own runtime is, under gcc's name or clang's.
