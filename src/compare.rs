@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::ValueHint::FilePath;
-use lma_compare::{Comparison, Entry, Program, Progress, Settings, Table, html};
+use lma_analysis::{Comparison, Entry, Program, Progress, Settings, Table, html};
 use lma_fuzz::secrets;
 use lma_replayer::candidate::Error::Blocked;
 use lma_replayer::candidate::{Binding, registry};
@@ -147,7 +147,7 @@ fn compare(
             }
         }
     };
-    let work = thread::spawn(move || lma_compare::compare(&trace, program.as_ref(), entries, &settings, &listener));
+    let work = thread::spawn(move || lma_analysis::compare(&trace, program.as_ref(), entries, &settings, &listener));
     let mut ticks = 0;
     let outcome = loop {
         let is_finished = work.is_finished();

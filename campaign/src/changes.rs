@@ -1,6 +1,6 @@
 //! How a run differs from an earlier one.
 
-use lma_compare::{Interval, units};
+use lma_analysis::{Interval, units};
 use serde::{Deserialize, Serialize};
 
 use crate::CaseResult;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use lma_compare::{Interval, Latency};
+use lma_analysis::{Interval, Latency};
 use lma_fuzz::Reported;
 use lma_fuzz::secrets::redact;
 use lma_replayer::{Signature, Status, Verdict};

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use lma_compare::{Entry, Settings, units};
+use lma_analysis::{Entry, Settings, units};
 use lma_replayer::{Status, Verdict};
 
 use super::{Runner, Task};
@@ -31,7 +31,7 @@ impl Runner<'_> {
         };
         let entries = vec![Entry::from(self.candidate().clone())];
         let mut comparison =
-            lma_compare::compare(&self.run.trace_path(&task.case.id), None, entries, &settings, &|_| {})?;
+            lma_analysis::compare(&self.run.trace_path(&task.case.id), None, entries, &settings, &|_| {})?;
         let entry = comparison.allocators.pop().context("the comparison lost its candidate")?;
         let Some(seconds) = entry.seconds else {
             return Ok(Verdict { finding: entry.finding, ..Verdict::new(entry.status, entry.reason) }.into());

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use lma_compare::units::count;
+use lma_analysis::units::count;
 use lma_fuzz::engine::Engine;
 use lma_fuzz::explore::{self, Strategy};
 use lma_fuzz::session::{self, Counts, Observer};

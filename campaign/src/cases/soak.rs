@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use fastrand::Rng;
-use lma_compare::units::{bytes, count};
+use lma_analysis::units::{bytes, count};
 use lma_fuzz::minimum;
 use lma_replayer::{Contract, Status, Verdict, growth};
 use lmatrace::{Concurrency, Event, Header, Op, Origin, ThreadId, Trace, Validator};

@@ -5,7 +5,7 @@ mod sections;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use lma_compare::{html, units};
+use lma_analysis::{html, units};
 use lma_replayer::Status;
 use minijinja::{Environment, UndefinedBehavior, Value, context};
 

@@ -1,8 +1,8 @@
 //! The tables and charts of cases that have figures.
 
-use lma_compare::html::chart::{Axis, Chart};
-use lma_compare::units::{bytes, count, nanoseconds, seconds};
-use lma_compare::{Latency, Table};
+use lma_analysis::html::chart::{Axis, Chart};
+use lma_analysis::units::{bytes, count, nanoseconds, seconds};
+use lma_analysis::{Latency, Table};
 use serde::Serialize;
 
 use crate::CaseResult;

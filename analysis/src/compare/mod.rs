@@ -2,7 +2,7 @@
 //!
 //! [`compare`] describes the trace (`workload`), finds the program's own allocator (`baseline`), checks and measures
 //! each candidate (`replays`), runs the real `program` under the leaders (`confirm`) and draws a conclusion (`choice`,
-//! `advice`). The terminal, JSON and [`html`] all show the one [`Comparison`].
+//! `advice`). The terminal, JSON and the report all show the one [`Comparison`].
 
 mod advice;
 mod baseline;
@@ -11,30 +11,24 @@ mod collectors;
 mod confirm;
 mod environment;
 mod extent;
-pub mod html;
-mod interval;
 mod preload;
-mod program;
 mod replays;
 mod result;
-mod runner;
-mod served;
 mod settings;
 mod tables;
-pub mod units;
-mod workload;
 
 use std::path::Path;
 
 use lma_replayer::measure::PARTS;
 use lmatrace::Reader;
 
-pub use interval::Interval;
-pub use program::Program;
+use crate::interval::{self, Interval};
+use crate::program::Program;
+use crate::workload::Workload;
+
 pub use result::*;
 pub use settings::Settings;
 pub use tables::Table;
-pub use workload::Workload;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
+use super::result::{Comparison, Entry, TAIL_REPETITIONS, TAIL_SAMPLES};
 use crate::interval::Interval;
-use crate::result::{Comparison, Entry, TAIL_REPETITIONS, TAIL_SAMPLES};
 use crate::units::{bytes, count, nanoseconds, seconds};
 
 const UNAVAILABLE: &str = "n/a";

@@ -1,10 +1,10 @@
 //! Puts the choice into words.
 
-use crate::choice::{self, Choice, Figure, Ground, REAL_CPU_TIME, REAL_PEAK, REAL_TIME, REPLAY_TIME};
+use super::choice::{self, Choice, Figure, Ground, REAL_CPU_TIME, REAL_PEAK, REAL_TIME, REPLAY_TIME};
+use super::preload;
+use super::result::{Entry, Recommendation};
 use crate::interval::leaders;
-use crate::preload;
 use crate::program::Program;
-use crate::result::{Entry, Recommendation};
 use crate::units::{bytes, seconds};
 use crate::workload::Workload;
 

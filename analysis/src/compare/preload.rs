@@ -9,8 +9,8 @@ use lma_recorder::allocator_name;
 use lma_replayer::Candidate;
 use object::Object;
 
+use super::result::Entry;
 use crate::program::Program;
-use crate::result::Entry;
 use crate::served::{NEARLY_ALL, Served, is_same_library};
 use crate::workload::Workload;
 

@@ -7,8 +7,8 @@ use lma_replayer::Candidate;
 use lma_replayer::candidate::{Binding, Error, registry};
 use lmatrace::Name;
 
+use super::result::Entry;
 use crate::program::Program;
-use crate::result::Entry;
 use crate::served::{is_built_in, is_same_library};
 
 /// Marks its entry. A program's is added if the user has not named it. Where a trace gives no `name`, glibc stands in.

@@ -7,10 +7,10 @@ use lma_replayer::measure::{Benchmark, Extent, Footprint, MemoryPlan, PARTS, Tim
 use lma_replayer::{Candidate, Options, Replayer, Status};
 use lmatrace::{Error, Reader};
 
-use crate::extent;
+use super::extent;
+use super::result::{CollectorFigures, Entry, Latency, Memory, Method, TAIL_REPETITIONS};
+use super::settings::Settings;
 use crate::interval::Interval;
-use crate::result::{CollectorFigures, Entry, Latency, Memory, Method, TAIL_REPETITIONS};
-use crate::settings::Settings;
 use crate::workload::Workload;
 
 const MOST_ROUNDS: usize = 41;

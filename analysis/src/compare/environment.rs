@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use crate::result::Entry;
+use super::result::Entry;
 
 /// A name that contains one of these is an allocator's. mimalloc also takes its names in lower case.
 const KNOWN: [&str; 4] = ["MALLOC", "GLIBC_TUNABLES", "HEAPPROFILE", "HEAPCHECK"];

@@ -2,8 +2,8 @@
 
 use lma_replayer::Status;
 
+use super::result::Entry;
 use crate::interval::{Interval, leaders};
-use crate::result::Entry;
 
 /// A replay that is over sooner than this mostly measures how the allocators start.
 const SHORTEST_REPLAY_SECONDS: f64 = 0.002;
@@ -114,7 +114,7 @@ mod tests {
 
     use super::Ground::*;
     use super::*;
-    use crate::result::{FEWEST_REAL_RUNS, RealRuns};
+    use crate::compare::result::{FEWEST_REAL_RUNS, RealRuns};
 
     fn about(median: f64, spread: f64) -> Interval {
         Interval { median, low: median - spread, high: median + spread }

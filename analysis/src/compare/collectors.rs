@@ -1,7 +1,7 @@
 //! The table of garbage collectors. They trade one figure for another, so those are shown apart and never summed up.
 
-use crate::result::{Comparison, Entry};
-use crate::tables::{Table, or_unavailable};
+use super::result::{Comparison, Entry};
+use super::tables::{Table, or_unavailable};
 use crate::units::{bytes, count, nanoseconds};
 
 impl Comparison {

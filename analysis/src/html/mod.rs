@@ -7,8 +7,8 @@ use std::collections::BTreeSet;
 use lma_replayer::measure::{Operation, Reading};
 use minijinja::{Environment, UndefinedBehavior, context};
 
+use crate::compare::{Comparison, Entry, Latency};
 use crate::units::{bytes, count, nanoseconds};
-use crate::{Comparison, Entry, Latency};
 use chart::{Axis, Chart};
 
 /// The style sheet has this many, and later series are dashed.

@@ -3,13 +3,13 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use super::preload::{Preload, drop_in, lacks_new};
+use super::result::{Entry, FEWEST_REAL_RUNS, RealRuns};
+use super::settings::Settings;
 use crate::interval::{Interval, leaders};
-use crate::preload::{Preload, drop_in, lacks_new};
 use crate::program::Program;
-use crate::result::{Entry, FEWEST_REAL_RUNS, RealRuns};
 use crate::runner::{Mode, Order, Run};
 use crate::served::is_built_in;
-use crate::settings::Settings;
 use crate::workload::Workload;
 
 const MOST_ROUNDS: usize = 21;
