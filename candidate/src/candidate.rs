@@ -40,6 +40,9 @@ pub struct Candidate {
     pub detector: Option<Detector>,
     /// Set for the process that it runs in.
     pub env: BTreeMap<String, String>,
+    /// Variables that a search may set, each to one of its values, or leave as `env` has them.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub vary: BTreeMap<String, Vec<String>>,
     pub contract: Contract,
     /// What the lab worked out by itself, for the user to see.
     pub discovered: Option<String>,
@@ -108,6 +111,7 @@ impl Candidate {
             coverage_runtime: None,
             detector: None,
             env: BTreeMap::new(),
+            vary: BTreeMap::new(),
             contract: api.complete(Contract::default()),
             discovered: None,
         }

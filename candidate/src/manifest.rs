@@ -23,6 +23,8 @@ struct Manifest {
     #[serde(default)]
     env: BTreeMap<String, String>,
     #[serde(default)]
+    vary: BTreeMap<String, Vec<String>>,
+    #[serde(default)]
     contract: Contract,
     #[serde(default)]
     function: Vec<Function>,
@@ -37,6 +39,14 @@ impl Manifest {
         manifest.contract.dies_by = way_of_dying(&manifest.contract.dies_by)?;
         if let Some((name, _)) = manifest.env.iter().find(|(name, value)| !is_variable(name) || value.contains('\0')) {
             return Err(format!("env.{name:?} cannot be set as an environment variable"));
+        }
+        for (name, values) in &manifest.vary {
+            if !is_variable(name) || values.iter().any(|value| value.contains('\0')) {
+                return Err(format!("vary.{name:?} cannot be set as an environment variable"));
+            }
+            if values.is_empty() {
+                return Err(format!("vary.{name} needs at least one value"));
+            }
         }
         if let Some(flag) = manifest.cflags.iter().find(|flag| is_several_flags(flag)) {
             return Err(format!(
@@ -110,6 +120,7 @@ pub fn load(path: &Path) -> Result<Candidate, Error> {
         name: manifest.name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned()),
         sources,
         env: manifest.env,
+        vary: manifest.vary,
         contract: found
             .api
             .complete(Contract { sets_errno: contract.sets_errno.or(found.contract.sets_errno), ..contract }),
