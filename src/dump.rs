@@ -54,6 +54,8 @@ impl<'a> Line<'a> {
                 | Op::Misuse { .. }
                 | Op::Write { .. }
                 | Op::YieldHint { .. }
+                | Op::Idle { .. }
+                | Op::Destructor { .. }
                 | Op::Graph(_)
         );
         Self {

@@ -5,7 +5,7 @@ use sha2::{Digest, Sha256};
 
 /// The same for traces that differ only in their ids, seed or origin.
 pub fn identity(trace: &Trace) -> String {
-    let header = Header { origin: Origin::Reduced, seed: 0, quota: None, ..trace.header };
+    let header = Header { origin: Origin::Reduced, seed: 0, quota: None, ..trace.header.clone() };
     let mut plain = Trace { header, events: trace.events.clone() };
     plain.renumber();
     hex::encode(&Sha256::digest(plain.to_bytes(Form::Text))[..6])

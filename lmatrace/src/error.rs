@@ -66,6 +66,10 @@ pub enum Violation {
     Quota { live: u64, quota: u64 },
     #[error("abuse needs `profile misuse` in the header")]
     Abuse,
+    #[error("the round of a destructor is from 1 to {}", crate::DESTRUCTOR_ROUNDS)]
+    Round,
+    #[error("the allocator has been unloaded, so threads can only wait, start and exit")]
+    Unloaded,
     #[error("a collector event needs `profile collector` in the header")]
     CollectorEvent,
     #[error("this event has no meaning under `profile collector`")]

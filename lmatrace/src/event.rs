@@ -5,6 +5,9 @@ use strum::IntoStaticStr;
 use crate::graph::GraphOp;
 use crate::{Abuse, At, Entry, GapCause, Misuse, Name, ObjectId, Pattern, ProcessId, Site, ThreadId};
 
+/// How often the destructors of a thread's keys are called at most. It is `PTHREAD_DESTRUCTOR_ITERATIONS`.
+pub const DESTRUCTOR_ROUNDS: u8 = 4;
+
 /// One step of a trace. Its number is its position in the trace, counted from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Event {
@@ -133,6 +136,16 @@ pub enum Op {
         object: ObjectId,
         kind: Abuse,
     },
+    /// A barrier at which this much time passes on the allocator's clock.
+    Idle {
+        millis: u32,
+    },
+    /// The thread begins to exit, and its later events come from a key destructor in this round, counted from 1.
+    Destructor {
+        round: u8,
+    },
+    /// A barrier at which the allocator's library is closed. Its threads live on, and make no more calls.
+    Unload,
     /// Only a trace of the collector profile has these.
     Graph(GraphOp),
 }
@@ -164,7 +177,14 @@ impl Op {
     /// Whether it orders all threads of its process.
     #[inline]
     pub fn is_barrier(&self) -> bool {
-        matches!(self, Op::Checkpoint | Op::Barrier | Op::Snapshot | Op::Recover) || self.injects()
+        matches!(self, Op::Checkpoint | Op::Barrier | Op::Snapshot | Op::Recover | Op::Idle { .. } | Op::Unload)
+            || self.injects()
+    }
+
+    /// Whether a thread can do it once the allocator's library is closed.
+    pub fn can_follow_unload(&self) -> bool {
+        matches!(self, Op::Attach | Op::Detach | Op::Barrier | Op::Idle { .. } | Op::YieldHint { .. })
+            || self.is_scheduling()
     }
 
     /// Whether it only says when another event of its thread runs.

@@ -1,7 +1,11 @@
 //! What a trace says about itself, before and after its events.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, FromRepr};
+
+use crate::limits;
 
 pub const FORMAT_VERSION: u32 = 1;
 /// The version of the function that gives objects their contents.
@@ -16,11 +20,37 @@ pub struct Header {
     /// The most requested bytes that one process has live at a time.
     pub quota: Option<u64>,
     pub profile: Profile,
+    /// The allocator's options, as environment variables. A replay takes only those that the candidate lists.
+    pub env: BTreeMap<String, String>,
 }
 
 impl Header {
     pub fn new(origin: Origin) -> Self {
-        Self { origin, seed: 0, concurrency: Concurrency::Free, quota: None, profile: Profile::Manual }
+        Self {
+            origin,
+            seed: 0,
+            concurrency: Concurrency::Free,
+            quota: None,
+            profile: Profile::Manual,
+            env: BTreeMap::new(),
+        }
+    }
+
+    /// Adds a variable from a file, where it stands as `NAME=VALUE`.
+    pub(crate) fn read_variable(&mut self, setting: &str) -> Result<(), String> {
+        match setting.split_once('=').filter(|(name, _)| !name.is_empty() && !setting.contains('\0')) {
+            _ if setting.len() > limits::VARIABLE_BYTES => {
+                Err(format!("a variable is past the limit of {} bytes", limits::VARIABLE_BYTES))
+            }
+            _ if self.env.len() == limits::VARIABLES => {
+                Err(format!("more than the limit of {} variables", limits::VARIABLES))
+            }
+            None => Err(format!("{setting:?} is not like NAME=VALUE")),
+            Some((name, value)) => match self.env.insert(name.into(), value.into()) {
+                Some(_) => Err(format!("{name:?} is set twice")),
+                None => Ok(()),
+            },
+        }
     }
 
     /// How the threads are run. A collector's calls never overlap, whatever `concurrency` says.

@@ -25,3 +25,6 @@ pub const MARKS_PER_EVENT: u64 = 8;
 pub const SITES: u64 = 100_000_000;
 /// For a function's name and for a file's. Longer ones are cut.
 pub const FRAME_TEXT_BYTES: usize = 4096;
+/// The variables of a header, and the length of one as `NAME=VALUE`.
+pub const VARIABLES: usize = 1024;
+pub const VARIABLE_BYTES: usize = 16_384;

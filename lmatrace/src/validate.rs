@@ -37,6 +37,7 @@ struct Process {
     graph: Rules,
     /// The thread of the latest event, if it is still attached.
     running: Option<ThreadId>,
+    is_unloaded: bool,
     summary: ProcessSummary,
 }
 
@@ -169,6 +170,10 @@ impl Validator {
             _ if self.is_collector => process.graph.check(&process.objects, thread, op)?,
             _ if matches!(op, Op::Graph(_)) => return Err(Violation::CollectorEvent),
             _ if matches!(op, Op::Abuse { .. }) && !self.allows_abuse => return Err(Violation::Abuse),
+            _ if matches!(op, Op::Destructor { round } if !(1..=DESTRUCTOR_ROUNDS).contains(&round)) => {
+                return Err(Violation::Round);
+            }
+            _ if process.is_unloaded && !op.can_follow_unload() => return Err(Violation::Unloaded),
             _ => {}
         }
         if attached.is_none() {
@@ -253,7 +258,10 @@ impl Validator {
                 process.summary.first_misuse_event.get_or_insert(number);
             }
             Op::Graph(op) => process.graph.accept(thread, op, checked.slot),
-            _ if op.is_barrier() => process.order.barrier(number),
+            _ if op.is_barrier() => {
+                process.is_unloaded |= op == Op::Unload;
+                process.order.barrier(number);
+            }
             _ => {}
         }
         checked.live_bytes = process.summary.live_bytes_at_end;

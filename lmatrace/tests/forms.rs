@@ -137,6 +137,9 @@ fn a_bad_line_is_refused_with_its_number() {
         ("alloc o1 size=1,024", "line 2: \"1,024\" is not a valid size"),
         ("alloc o1 size=1 size=2", "line 2: \"size=2\" is repeated or has no meaning in alloc"),
         ("seed 1\nseed 2", "line 3: seed is set twice"),
+        ("env A=1\nenv A=2", "line 3: \"A\" is set twice"),
+        ("env A", "line 2: \"A\" is not like NAME=VALUE"),
+        ("env A=%00", "line 2: \"A=\\0\" is not like NAME=VALUE"),
         ("finish\nfree null", "line 3: nothing may follow finish"),
         ("\nfree null\nfree o1", "event 2 (line 4): object o1 is not live"),
     ] {
@@ -159,6 +162,9 @@ fn any_event() -> impl Strategy<Value = Event> {
         13 => Op::FreeBatch { object },
         14 if shift < 4 => Op::Abuse { object, kind: Abuse::from_repr(shift as u8).unwrap() },
         14 => Op::Transfer { object },
+        _ if shift == 13 && size % 8 == 0 => Op::Unload,
+        _ if shift == 12 => Op::Idle { millis: size as u32 },
+        _ if shift == 11 => Op::Destructor { round: (size % 6) as u8 },
         _ => [Op::Attach, Op::Detach, Op::Barrier, Op::Maintain][shift as usize % 4],
     });
     (0..3u32, 0..4u32, proptest::option::weighted(0.2, 0..4u32), op).prop_map(|(process, thread, after, op)| Event {
@@ -175,6 +181,7 @@ proptest! {
     #[test]
     fn repaired_traces_validate_and_survive_both_forms(events in prop::collection::vec(any_event(), 0..300)) {
         let mut trace = Trace { header: Header { profile: Profile::Misuse, ..Header::new(Origin::Generated) }, events };
+        trace.header.env = [("A", ""), ("b_C", " x=1,#%é\n")].map(|(name, value)| (name.into(), value.into())).into();
         trace.repair();
         for form in [Form::Binary, Form::Text] {
             prop_assert_eq!(&Trace::from_bytes(&trace.to_bytes(form)).unwrap(), &trace);

@@ -29,6 +29,8 @@ fn each_violation_names_its_event() {
         ("alloc o1 size=9223372036854775807; alloc o2 size=1", 2, Violation::Overflow),
         ("alloc o1 size=1; abuse o1 kind=overflow", 2, Violation::Abuse),
         ("profile misuse; alloc o1 size=1; abuse o1 kind=overflow; free o1", 3, Violation::DeadObject(1)),
+        ("t1 destructor round=5", 1, Violation::Round),
+        ("alloc o1 size=1; t1 attach; unload; idle millis=1; t1 detach; free o1", 6, Violation::Unloaded),
         ("alloc o1 size=1 align=24", 1, Violation::Alignment(24)),
         (
             "quota 100; alloc o1 size=60; realloc o1 size=100; alloc o2 size=1",

@@ -43,6 +43,8 @@ pub mod code {
     pub const END: u8 = 30;
     pub const GAP: u8 = 31;
     pub const ABUSE: u8 = 33;
+    pub const IDLE: u8 = 34;
+    pub const DESTRUCTOR: u8 = 35;
     /// The first of the collector events.
     pub const GRAPH: u8 = 64;
     pub const FAULT: u8 = 128;
@@ -62,7 +64,7 @@ pub mod code {
 }
 
 /// The events that have no operands, with their opcodes.
-pub const WITHOUT_OPERANDS: [(u8, Op); 10] = [
+pub const WITHOUT_OPERANDS: [(u8, Op); 11] = [
     (21, Op::Attach),
     (22, Op::Detach),
     (23, Op::Checkpoint),
@@ -71,6 +73,7 @@ pub const WITHOUT_OPERANDS: [(u8, Op); 10] = [
     (27, Op::Snapshot),
     (code::END, Op::End),
     (32, Op::Fork),
+    (36, Op::Unload),
     (130, Op::Recover),
     (146, Op::Resume),
 ];

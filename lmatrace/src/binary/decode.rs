@@ -119,6 +119,8 @@ impl Decoder {
             }
             code::ABUSE => Op::Abuse { kind: self.choice(Abuse::from_repr)?, object: self.reference()? },
             code::YIELD_HINT => Op::YieldHint { micros: self.small(DETAILS)? },
+            code::IDLE => Op::Idle { millis: self.small(DETAILS)? },
+            code::DESTRUCTOR => Op::Destructor { round: self.small(DETAILS)? },
             code::MISUSE => Op::Misuse { kind: self.choice(Misuse::from_repr)? },
             code::BEGIN => {
                 let parent = self.number(DETAILS)?.checked_sub(1).map(narrow).transpose()?;

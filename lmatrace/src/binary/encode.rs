@@ -94,6 +94,8 @@ impl Encoder {
                 self.reference(object);
             }
             Op::YieldHint { micros } => self.detailed(code::YIELD_HINT, &[micros.into()]),
+            Op::Idle { millis } => self.detailed(code::IDLE, &[millis.into()]),
+            Op::Destructor { round } => self.detailed(code::DESTRUCTOR, &[round.into()]),
             Op::Misuse { kind } => self.detailed(code::MISUSE, &[kind as u64]),
             Op::Begin { parent, name } => self.named(code::BEGIN, parent.map_or(0, |id| u64::from(id) + 1), name),
             Op::Gap { cause, name } => self.named(code::GAP, cause as u64, name),

@@ -54,31 +54,44 @@ struct Envelope {
     quota: u64,
 }
 
+/// The length of an [`Envelope`]. The header's variables follow it.
+const ENVELOPE_BYTES: usize = 23;
+
 pub fn envelope(header: &Header) -> Vec<u8> {
-    encode(Envelope {
+    let mut body = encode(Envelope {
         origin: header.origin as u8,
         concurrency: header.concurrency as u8,
         profile: header.profile as u8,
         payload_version: PAYLOAD_VERSION,
         seed: header.seed,
         quota: header.quota.unwrap_or(u64::MAX),
-    })
+    });
+    body.extend(header.env.iter().flat_map(|(name, value)| format!("{name}={value}\0").into_bytes()));
+    body
 }
 
 pub fn header(body: &[u8], place: Place) -> Result<Header, Error> {
-    let envelope: Envelope = decode(body).ok_or_else(|| place.malformed("the envelope has the wrong length"))?;
+    let (fields, variables) = body.split_at(body.len().min(ENVELOPE_BYTES));
+    let envelope: Envelope = decode(fields).ok_or_else(|| place.malformed("the envelope has the wrong length"))?;
     let newer = |field: &str, value: u32| Error::Newer(format!("{field} {value}"));
     if envelope.payload_version != PAYLOAD_VERSION {
         return Err(newer("payload version", envelope.payload_version));
     }
-    Ok(Header {
+    let mut header = Header {
         origin: Origin::from_repr(envelope.origin).ok_or_else(|| newer("origin", envelope.origin.into()))?,
         seed: envelope.seed,
         concurrency: Concurrency::from_repr(envelope.concurrency)
             .ok_or_else(|| newer("concurrency model", envelope.concurrency.into()))?,
         quota: Some(envelope.quota).filter(|&quota| quota != u64::MAX),
         profile: Profile::from_repr(envelope.profile).ok_or_else(|| newer("profile", envelope.profile.into()))?,
-    })
+        env: Default::default(),
+    };
+    for setting in variables.split_inclusive(|&byte| byte == 0) {
+        let text = setting.strip_suffix(&[0]).and_then(|setting| str::from_utf8(setting).ok());
+        let text = text.ok_or_else(|| place.malformed("the envelope ends in something that is no variable"))?;
+        header.read_variable(text).map_err(|cause| place.malformed(cause))?;
+    }
+    Ok(header)
 }
 
 /// Returns the number of bytes written.

@@ -8,7 +8,7 @@ use super::words::{Words, id};
 use crate::{Mark, ProcessId, Resident, StackFrame};
 
 /// What would end a word or start a comment. Bytes beyond ASCII are always escaped.
-const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'#').add(b'%');
+pub const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'#').add(b'%');
 
 impl Display for Mark {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {

@@ -60,6 +60,8 @@ fn op(opcode: &str, words: &mut Words<'_>) -> Result<Op, String> {
         "read_check" => Op::ReadCheck { object: words.object()? },
         "transfer" => Op::Transfer { object: words.object()? },
         "yield_hint" => Op::YieldHint { micros: words.optional("micros")?.unwrap_or(0) },
+        "idle" => Op::Idle { millis: words.required("millis")? },
+        "destructor" => Op::Destructor { round: words.optional("round")?.unwrap_or(1) },
         "misuse" => Op::Misuse { kind: words.required("kind")? },
         "begin" => Op::Begin { parent: words.reference("parent", 'p')?, name: words.name() },
         "fault" => Op::Fault {

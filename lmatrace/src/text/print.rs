@@ -1,6 +1,9 @@
 use std::fmt::{self, Display, Formatter};
 
+use percent_encoding::utf8_percent_encode;
+
 use super::SIGNATURE;
+use super::marks::ESCAPED;
 use crate::*;
 
 impl Display for Header {
@@ -8,7 +11,9 @@ impl Display for Header {
         writeln!(f, "{SIGNATURE}{FORMAT_VERSION}")?;
         writeln!(f, "origin {}\nprofile {}\nconcurrency {}", self.origin, self.profile, self.concurrency)?;
         writeln!(f, "payload {PAYLOAD_VERSION}\nseed {}", self.seed)?;
-        self.quota.map_or(Ok(()), |quota| writeln!(f, "quota {quota}"))
+        self.quota.map_or(Ok(()), |quota| writeln!(f, "quota {quota}"))?;
+        let mut settings = self.env.iter().map(|(name, value)| format!("{name}={value}"));
+        settings.try_for_each(|setting| writeln!(f, "env {}", utf8_percent_encode(&setting, ESCAPED)))
     }
 }
 
@@ -38,6 +43,8 @@ impl Display for Op {
             Op::Free { object: None } => f.write_str(" null")?,
             Op::Write { pattern, seed, .. } => write!(f, " pattern={pattern} seed={seed}")?,
             Op::YieldHint { micros } if micros > 0 => write!(f, " micros={micros}")?,
+            Op::Idle { millis } => write!(f, " millis={millis}")?,
+            Op::Destructor { round } => write!(f, " round={round}")?,
             Op::Misuse { kind } => write!(f, " kind={kind}")?,
             Op::Begin { parent: Some(parent), name } => write!(f, " parent=p{parent} name={name}")?,
             Op::Begin { parent: None, name } => write!(f, " name={name}")?,

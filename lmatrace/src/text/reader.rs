@@ -1,6 +1,8 @@
 use std::collections::VecDeque;
 use std::io::Read;
 
+use percent_encoding::percent_decode_str;
+
 use super::words::value;
 use super::{LAST_WORD, SIGNATURE, parse};
 use crate::lines::Lines;
@@ -73,6 +75,7 @@ impl<R: Read> Reader<R> {
             let (key, text) = self.keyword();
             let mut payload = PAYLOAD_VERSION;
             let outcome = match key.as_str() {
+                "env" => header.read_variable(&percent_decode_str(text).decode_utf8_lossy()),
                 _ if seen.contains(&key) => Err(format!("{key} is set twice")),
                 "origin" => value(&key, text).map(|origin| header.origin = origin),
                 "profile" => value(&key, text).map(|profile| header.profile = profile),

@@ -83,7 +83,8 @@ impl Compiler {
             return;
         }
         let position = self.batch.steps.len() as u32;
-        let continues = self.is_open && checked.event.after.is_none() && !op.is_barrier();
+        let continues =
+            self.is_open && checked.event.after.is_none() && !op.is_barrier() && !matches!(op, Op::Destructor { .. });
         if !(continues
             && self.batch.runs.last().is_some_and(|run| run.thread == thread && position - run.start < RUN_STEPS))
         {
@@ -97,9 +98,13 @@ impl Compiler {
             run.preemption = if op.is_scheduling() { None } else { self.preemptions.remove(&thread) };
             run.after_use = op.object().and_then(|object| self.latest_uses.insert(object, index)).unwrap_or(NO_RUN);
         }
-        if matches!(op, Op::Detach) && run.role != Role::Main {
-            (run.exits, self.is_open) = (true, false);
-            self.started.remove(&thread);
+        match op {
+            Op::Detach if run.role != Role::Main => {
+                (run.exits, self.is_open) = (true, false);
+                self.started.remove(&thread);
+            }
+            Op::Destructor { round } if run.role != Role::Main => run.destructor_round = round,
+            _ => {}
         }
 
         let (mut step, operands) = self.translate(op);
@@ -168,6 +173,11 @@ impl Compiler {
             }
             Op::Maintain => Action::Maintain,
             Op::Snapshot => Action::Snapshot,
+            Op::Idle { millis } => {
+                step.size = u64::from(millis) * 1000;
+                Action::Idle
+            }
+            Op::Unload => Action::Unload,
             Op::Fork => Action::Fork,
             Op::Fault { site, nth, lasting } => {
                 (step.choice, step.size, operands[0]) = (site as u8, nth.into(), lasting.into());
@@ -248,6 +258,7 @@ impl Compiler {
             preemption: None,
             is_resume: false,
             role,
+            destructor_round: 0,
             exits: false,
         });
         self.is_open = !is_barrier && !self.is_controlled;

@@ -31,6 +31,8 @@ pub enum Action {
     Recover,
     Abuse,
     Snapshot,
+    Idle,
+    Unload,
     /// A collector event, packed into the step's `choice` and `size` and the first operand.
     Graph,
 }
@@ -45,6 +47,8 @@ impl Action {
             Action::Aligned => "aligned_alloc",
             Action::Free | Action::FreeNull | Action::FreeBatch | Action::Abuse => "free",
             Action::Fork => "fork",
+            Action::Idle => "idle",
+            Action::Unload => "unload",
             Action::Graph => "collector",
             Action::Maintain => "maintain",
             _ => "thread",
@@ -117,6 +121,8 @@ pub struct Run {
     /// It is a `resume` event, which only marks the place at which its thread's call goes on.
     pub is_resume: bool,
     pub role: Role,
+    /// Unless it is 0, the thread first goes on exiting until it is in this round of key destructors.
+    pub destructor_round: u8,
     /// The thread exits afterwards.
     pub exits: bool,
 }

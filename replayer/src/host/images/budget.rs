@@ -64,7 +64,7 @@ impl Budget {
             }
             Op::YieldHint { micros } => u64::from(micros).min(LONGEST_SLEEP_MICROS),
             Op::Fork => FORK_MICROS + slots / CHECKED_OBJECTS_PER_MICRO,
-            Op::Snapshot => SNAPSHOT_MICROS,
+            Op::Snapshot | Op::Idle { .. } => SNAPSHOT_MICROS,
             Op::Checkpoint => {
                 slots / CHECKED_OBJECTS_PER_MICRO
                     + live_bytes.min(slots * CHECKED_BYTES_PER_OBJECT) / CHECKED_BYTES_PER_MICRO

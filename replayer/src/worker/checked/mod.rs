@@ -1,5 +1,6 @@
 //! Executes steps on an allocator, and has the oracles judge each answer.
 
+mod lifetime;
 mod risky;
 mod steps;
 

@@ -80,6 +80,8 @@ impl<'a> Interpreter<'a> {
                 Action::Yield if step.size == 0 => std::thread::yield_now(),
                 Action::Yield => std::thread::sleep(Duration::from_micros(step.size.min(LONGEST_SLEEP_MICROS))),
                 Action::Maintain => self.in_call(|| self.checker.heap.notify(Role::Maintain)),
+                Action::Idle => self.idle(Duration::from_micros(step.size)),
+                Action::Unload => self.unload(),
                 Action::Fork => self.fork(),
                 Action::Fault | Action::Limit | Action::Recover => self.inject(step),
                 Action::Abuse => self.abuse(step),
