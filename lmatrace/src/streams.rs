@@ -115,6 +115,12 @@ impl SideStreams {
             .map(|(frame, _)| &self.frames[frame.get() as usize - 1])
     }
 
+    /// If sites are sampled, the mean number of bytes between two of them.
+    #[inline]
+    pub fn sample_bytes(&self) -> Option<u64> {
+        self.sample_bytes
+    }
+
     /// If sites are sampled, how many bytes an allocation of this size that has one stands for: its size over its
     /// chance of being sampled. The sum of these is an unbiased estimate.
     pub fn sampled_bytes(&self, size: u64) -> Option<f64> {
