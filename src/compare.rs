@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use clap::ValueHint::FilePath;
-use lma_analysis::{Comparison, Entry, Program, Progress, Settings, Table, html};
+use lma_analysis::{Comparison, Entry, Program, Progress, Settings, Table};
 use lma_fuzz::secrets;
 use lma_replayer::candidate::Error::Blocked;
 use lma_replayer::candidate::{Binding, registry};
@@ -106,7 +106,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
     let name = subject.file_name().unwrap_or_default().to_string_lossy();
     let saved = report.map_or(Ok(()), |mut report| {
-        report.write_all(html::render(&comparison, &name).as_bytes()).and_then(|()| report.commit())
+        report.write_all(comparison.html(&name).as_bytes()).and_then(|()| report.commit())
     });
     if args.json {
         comparison.caveats.iter().for_each(terminal::tell);

@@ -13,6 +13,7 @@ mod environment;
 mod extent;
 mod preload;
 mod replays;
+mod report;
 mod result;
 mod settings;
 mod tables;

@@ -2,10 +2,18 @@
 
 use serde::Serialize;
 
+pub const WIDE: (f64, f64) = (900.0, 320.0);
+pub const HALF: (f64, f64) = (440.0, 240.0);
 const LEFT: f64 = 70.0;
 const RIGHT: f64 = 24.0;
 const TOP: f64 = 12.0;
 const BOTTOM: f64 = 44.0;
+
+/// The classes of the nth line. The style sheet has seven colours, and later lines are dashed.
+pub fn line_class(index: usize) -> String {
+    const COLOURS: usize = 7;
+    format!("line c{}{}", index % COLOURS, if index < COLOURS { "" } else { " dashed" })
+}
 
 /// Maps values to the share of an axis's length.
 pub struct Axis {

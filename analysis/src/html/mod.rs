@@ -1,52 +1,8 @@
-//! The report: one page that needs no other file, no network and no script.
+//! The kit that all reports share. A report is one page, which needs no other file and no network.
 
 pub mod chart;
 
-use std::collections::BTreeSet;
-
-use lma_replayer::measure::{Operation, Reading};
-use minijinja::{Environment, UndefinedBehavior, context};
-
-use crate::compare::{Comparison, Entry, Latency};
-use crate::units::{bytes, count, nanoseconds};
-use chart::{Axis, Chart};
-
-/// The style sheet has this many, and later series are dashed.
-const COLOURS: usize = 7;
-const WIDE: (f64, f64) = (900.0, 320.0);
-const HALF: (f64, f64) = (440.0, 240.0);
-
-/// An allocator in the charts, with its classes in the style sheet.
-type Series<'a> = (&'a Entry, String);
-
-/// `subject` names the program or the trace.
-pub fn render(comparison: &Comparison, subject: &str) -> String {
-    let measured = comparison.allocators.iter().filter(|entry| entry.is_contender());
-    let class = |index: usize| format!("line c{}{}", index % COLOURS, if index < COLOURS { "" } else { " dashed" });
-    let series: Vec<Series<'_>> = measured.enumerate().map(|(index, entry)| (entry, class(index))).collect();
-    let operations: BTreeSet<_> = series.iter().flat_map(|(entry, _)| entry.latency_ns.keys().copied()).collect();
-    let workload = &comparison.workload;
-    let page = context! {
-        subject,
-        version => env!("CARGO_PKG_VERSION"),
-        recommendation => comparison.recommendation,
-        caveats => comparison.caveats,
-        legend => series.iter().map(|(entry, class)| (&entry.name, class)).collect::<Vec<_>>(),
-        real => comparison.real_table(),
-        collectors => comparison.collector_table(),
-        replay => comparison.replay_table(),
-        memory => comparison.memory_table(),
-        latency => comparison.latency_table(),
-        memory_chart => memory_chart(&series),
-        latency_charts => operations.into_iter().map(|it| latency_chart(it, &series)).collect::<Vec<_>>(),
-        sizes => histogram("Requests by size", "up to", &workload.sizes, |it| bytes(it).replace(".0", ""), None),
-        lifetimes => histogram("Objects by lifetime", "freed within this many calls", &workload.lifetimes, count, Some(workload.never_freed)),
-        calls => count(workload.summary.calls as f64),
-        processes => workload.summary.processes.len(),
-        threads => workload.summary.processes.iter().map(|process| process.threads).sum::<u64>(),
-    };
-    fill(include_str!("report.html"), page)
-}
+use minijinja::{Environment, UndefinedBehavior};
 
 /// Renders a page that may use the macros and the style sheet of `parts.html`.
 pub fn fill(template: &str, values: impl serde::Serialize) -> String {
@@ -55,54 +11,4 @@ pub fn fill(template: &str, values: impl serde::Serialize) -> String {
     engine.set_undefined_behavior(UndefinedBehavior::Strict);
     // The name's ending turns escaping on.
     engine.render_named_str("report.html", &source, values).expect("the template fits its values")
-}
-
-fn memory_chart(series: &[Series<'_>]) -> Option<Chart> {
-    let timelines: Vec<(&Series<'_>, &[Reading])> =
-        series.iter().filter_map(|it| Some((it, &it.0.memory.as_ref()?.timeline[..]))).collect();
-    let live = timelines.first()?.1;
-    let calls = live.last()?.calls as f64;
-    let most = timelines.iter().flat_map(|it| it.1).map(|reading| reading.rss_bytes.max(reading.live_bytes)).max()?;
-    let (x, y) = (Axis::linear(calls, 1000.0, count), Axis::linear(most as f64 * 1.05, 1024.0, bytes));
-    let mut chart = Chart::new("Resident memory against live bytes", "allocator calls", WIDE, x, y);
-    let outline = live.iter().map(|reading| (reading.calls as f64, reading.live_bytes as f64));
-    chart.draw("area", "live bytes", [(0.0, 0.0)].into_iter().chain(outline).chain([(calls, 0.0)]));
-    for ((entry, class), timeline) in timelines {
-        chart.draw(class, &entry.name, timeline.iter().map(|reading| (reading.calls as f64, reading.rss_bytes as f64)));
-    }
-    Some(chart)
-}
-
-/// The maximum is left to the table: it would flatten the rest.
-fn latency_chart(operation: Operation, series: &[Series<'_>]) -> Chart {
-    let curve = |it: &Latency| [Some(it.p50), Some(it.p90), Some(it.p95), it.p99, it.p99_9].into_iter().flatten();
-    let curves: Vec<_> = series.iter().filter_map(|it| Some((it, it.0.latency_ns.get(&operation)?))).collect();
-    let values = || curves.iter().flat_map(|(_, latency)| curve(latency));
-    let x = Axis::categories(&["P50", "P90", "P95", "P99", "P99.9"].map(String::from), 5);
-    let y = Axis::logarithmic(values().fold(f64::MAX, f64::min), values().fold(0.0, f64::max), nanoseconds);
-    let mut chart = Chart::new(operation.to_string().replace('_', " "), "", HALF, x, y);
-    for ((entry, class), latency) in &curves {
-        chart.draw(class, &entry.name, (0..).map(f64::from).zip(curve(latency)));
-    }
-    chart
-}
-
-/// `buckets` go by powers of two. `never` is a last bar, for what is in none of them.
-fn histogram(
-    title: &str,
-    x_title: &'static str,
-    buckets: &[u64],
-    label: fn(f64) -> String,
-    never: Option<u64>,
-) -> Chart {
-    let filled = buckets.iter().zip(0..).skip_while(|&(&number, _)| number == 0);
-    let bars = filled.map(|(&number, power)| (label(2f64.powi(power)), number));
-    let (labels, numbers): (Vec<_>, Vec<_>) = bars.chain(never.map(|number| ("never".into(), number))).unzip();
-    let most = numbers.iter().copied().max().unwrap_or(0) as f64;
-    let mut chart = Chart::new(title, x_title, HALF, Axis::categories(&labels, 6), Axis::linear(most, 1000.0, count));
-    for ((label, number), place) in labels.iter().zip(numbers).zip((0..).map(f64::from)) {
-        let (left, right, top) = (place - 0.42, place + 0.42, number as f64);
-        chart.draw("bar", &format!("{label}: {number}"), [(left, 0.0), (left, top), (right, top), (right, 0.0)]);
-    }
-    chart
 }
