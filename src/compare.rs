@@ -1,8 +1,5 @@
-use std::ffi::OsString;
-use std::fs::{File, Metadata};
-use std::io::{self, Write};
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::io::Write;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,8 +14,9 @@ use lma_fuzz::secrets;
 use lma_replayer::candidate::Error::Blocked;
 use lma_replayer::candidate::{Binding, registry};
 use lma_replayer::{Options, Status};
-use lmatrace::{Output, Reader};
+use lmatrace::Output;
 
+use crate::subject::{self, Recording};
 use crate::{candidate, terminal};
 
 /// Find out which allocator to ship
@@ -31,18 +29,14 @@ use crate::{candidate, terminal};
     override_usage = "lma-lab compare [OPTIONS] -- PROGRAM [ARGS]...\n       lma-lab compare [OPTIONS] TRACE"
 )]
 pub struct Args {
-    /// A trace in binary or text form
-    #[arg(required_unless_present = "command", conflicts_with_all = ["command", "output"])]
-    trace: Option<PathBuf>,
+    #[command(flatten)]
+    subject: subject::Args,
     /// A name, a shared library or a manifest; repeat it for each [default: every installed malloc]
     #[arg(short, long = "allocator", value_name = "CANDIDATE", value_hint = FilePath)]
     allocators: Vec<String>,
     /// Write a report that needs no other file
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-    /// Keep the recorded trace
-    #[arg(short, long, value_name = "TRACE")]
-    output: Option<PathBuf>,
     /// Run the program only once, to record it
     #[arg(long)]
     no_confirm: bool,
@@ -66,9 +60,6 @@ pub struct Args {
     /// Print one JSON object
     #[arg(long)]
     json: bool,
-    /// The program and its arguments
-    #[arg(last = true, value_name = "PROGRAM")]
-    command: Vec<OsString>,
 }
 
 /// How often the wait for a result looks for Ctrl-C.
@@ -79,19 +70,19 @@ const TICKS_FOR_FIRST_RESULT: u32 = 50;
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     // Whatever can be refused is refused before the program runs.
     let (entries, candidate_files) = entries(&args)?;
-    check_outputs(&args, candidate_files)?;
+    args.subject.check_outputs(candidate_files, args.html.as_deref())?;
     let report = args.html.as_deref().map(|path| Output::create(path).with_context(|| terminal::about(path)));
     let report = report.transpose()?;
-    let scratch = tempfile::tempdir().context("cannot make a temporary directory")?;
-    let scratch_trace = scratch.path().join("trace.lmat");
-    let trace = match &args.trace {
-        Some(trace) => rereadable(trace, &scratch_trace)?,
-        None => args.output.as_ref().unwrap_or(&scratch_trace),
-    };
-    let subject = args.trace.as_deref().unwrap_or_else(|| Path::new(&args.command[0]));
 
-    let is_cancelled = terminal::cancellation()?;
-    let program = args.trace.is_none().then(|| record(&args, trace, scratch.path(), &is_cancelled)).transpose()?;
+    let (is_cancelled, runs_again) = (&terminal::cancellation()?, !args.no_confirm);
+    if runs_again && args.subject.trace.is_none() {
+        terminal::tell(
+            "the program runs once now to be recorded, and will run again, at least eight times under each leading \
+             allocator; use --no-confirm for one that must run only once",
+        );
+    }
+    let subject =
+        args.subject.open(Recording { verb: "compare", options: Default::default(), runs_again, is_cancelled })?;
     let settings = Settings {
         options: args.limits.options(Options::default()),
         touches: !args.no_touch,
@@ -99,12 +90,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         idle: args.idle,
         confirms: !args.no_confirm,
     };
-    let outcome = compare(trace.into(), program, entries, settings, &is_cancelled);
-    let mut comparison = outcome.with_context(|| terminal::about(subject))?;
+    let outcome = compare(subject.trace.clone(), subject.program.clone(), entries, settings, is_cancelled);
+    let mut comparison = outcome.with_context(|| terminal::about(&subject.named))?;
     comparison.caveats.extend(terminal::caveats(&comparison.workload.summary));
     comparison.withhold(secrets::is_secret, secrets::WITHHELD);
 
-    let name = subject.file_name().unwrap_or_default().to_string_lossy();
+    let name = subject.named.file_name().unwrap_or_default().to_string_lossy();
     let saved = report.map_or(Ok(()), |mut report| {
         report.write_all(comparison.html(&name).as_bytes()).and_then(|()| report.commit())
     });
@@ -125,7 +116,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 /// runs end with this process.
 fn compare(
     trace: PathBuf,
-    program: Option<Program>,
+    program: Option<Arc<Program>>,
     entries: Vec<Entry>,
     settings: Settings,
     is_cancelled: &Arc<AtomicBool>,
@@ -147,7 +138,7 @@ fn compare(
             }
         }
     };
-    let work = thread::spawn(move || lma_analysis::compare(&trace, program.as_ref(), entries, &settings, &listener));
+    let work = thread::spawn(move || lma_analysis::compare(&trace, program.as_deref(), entries, &settings, &listener));
     let mut ticks = 0;
     let outcome = loop {
         let is_finished = work.is_finished();
@@ -183,53 +174,11 @@ fn entries(args: &Args) -> anyhow::Result<(Vec<Entry>, Vec<PathBuf>)> {
         Entry::new(name, it.and_then(|it| lma_replayer::Candidate::with_binding(it, args.binding)))
     };
     let entries = resolved.into_iter().map(entry).collect::<Result<Vec<_>, _>>()?;
-    if args.trace.is_none() && entries.iter().all(|entry| entry.status == Status::Blocked) {
+    if args.subject.trace.is_none() && entries.iter().all(|entry| entry.status == Status::Blocked) {
         let reasons: Vec<_> = entries.into_iter().filter_map(|entry| entry.reason).collect();
         return Err(Blocked(reasons.join("\n")).into());
     }
     Ok((entries, files))
-}
-
-fn check_outputs(args: &Args, mut inputs: Vec<PathBuf>) -> anyhow::Result<()> {
-    inputs.extend(args.trace.clone().map_or_else(|| terminal::program_files(&args.command), |trace| vec![trace]));
-    args.html.iter().try_for_each(|html| terminal::refuse_overwriting(&inputs, html))?;
-    let Some(trace) = &args.output else { return Ok(()) };
-    terminal::check_recording(&inputs, trace)?;
-    // Neither need exist yet.
-    let place = |path: &Path| {
-        let planned = || Some(std::path::absolute(path).ok()?.parent()?.canonicalize().ok()?.join(path.file_name()?));
-        path.canonicalize().ok().or_else(planned)
-    };
-    let is_same = place(trace).is_some_and(|trace| args.html.as_deref().and_then(place) == Some(trace));
-    anyhow::ensure!(!is_same, "{} cannot be both the trace and the report", trace.display());
-    Ok(())
-}
-
-/// The trace as a file. A pipe can be read only once, so it is copied.
-fn rereadable<'a>(trace: &'a Path, scratch: &'a Path) -> anyhow::Result<&'a Path> {
-    let is_program = |file: Metadata| file.is_file() && file.mode() & 0o111 != 0 && Reader::open(trace).is_err();
-    anyhow::ensure!(
-        !trace.metadata().map_or_else(|cause| cause.kind() == io::ErrorKind::NotFound, is_program),
-        "there is no trace {0}; if that is a program, run `lma-lab compare -- {0}`",
-        trace.display()
-    );
-    if trace.is_file() {
-        return Ok(trace);
-    }
-    let copy = || io::copy(&mut File::open(trace)?, &mut File::create(scratch)?);
-    copy().map(|_| scratch).with_context(|| terminal::about(trace))
-}
-
-fn record(args: &Args, trace: &Path, scratch: &Path, is_cancelled: &AtomicBool) -> anyhow::Result<Program> {
-    if !args.no_confirm {
-        terminal::tell(
-            "the program runs once now to be recorded, and will run again, at least eight times under each leading \
-             allocator; use --no-confirm for one that must run only once",
-        );
-    }
-    Program::record(args.command.clone(), trace, scratch, !args.no_confirm, is_cancelled).map_err(|cause| {
-        if cause.kind() == io::ErrorKind::Interrupted { Blocked(cause.to_string()).into() } else { cause.into() }
-    })
 }
 
 fn describe(comparison: &Comparison, details: bool) -> String {

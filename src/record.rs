@@ -5,10 +5,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anyhow::Context;
 use bytesize::ByteSize;
+use lma_analysis::{Invocation, RunError, Server};
 use lma_recorder::{Error, Options, Stacks};
 use lmatrace::Ending;
 
+use crate::server;
 use crate::terminal::{self, tell};
 
 const CANNOT_RUN: u8 = 126;
@@ -26,6 +29,8 @@ const SMALLEST_TRACE: ByteSize = ByteSize::kb(1);
 /// if it fails or refuses, 126 if the program cannot be run and 127 if it is not found.
 ///
 /// With --pid it records a running process until Ctrl-C, a limit or the process's end, and exits with 0 or 125.
+///
+/// With --ready and --load it records a server until the load has ended, stops it, and exits with 0 or 125.
 #[derive(clap::Args)]
 pub struct Args {
     /// The trace to write
@@ -44,11 +49,13 @@ pub struct Args {
     #[arg(long)]
     shared_counter: bool,
     /// Attach to this running process instead of starting a program; it runs on afterwards
-    #[arg(short, long, conflicts_with = "command")]
+    #[arg(short, long, conflicts_with_all = ["command", "ready", "load"])]
     pid: Option<u32>,
     /// Attach even if the process has a seccomp filter, which kills it if it forbids a call of the recorder's
     #[arg(long, conflicts_with = "command")]
     despite_seccomp: bool,
+    #[command(flatten)]
+    server: server::Args,
     /// The program and its arguments
     #[arg(required_unless_present = "pid", trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -58,8 +65,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let Args { duration, max_size, shared_counter, despite_seccomp, stacks, .. } = args;
     let options = Options { duration, max_size, shared_counter, despite_seccomp, stacks };
     let running = args.pid.map(|pid| PathBuf::from(format!("/proc/{pid}/exe")));
-    let inputs = running.map_or_else(|| terminal::program_files(&args.command), |program| vec![program]);
+    let mut inputs = running.map_or_else(|| terminal::program_files(&args.command), |program| vec![program]);
+    inputs.extend(args.server.files());
     terminal::check_recording(&inputs, &args.output)?;
+    if let Some(server) = args.server.server() {
+        return record_server(args, server, options);
+    }
     if let Some(pid) = args.pid {
         let ending = lma_recorder::record_running(pid, &args.output, &options, |note| tell(note))?;
         anyhow::ensure!(ending != Ending::CutShort, "the trace is incomplete");
@@ -77,6 +88,25 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     anyhow::ensure!(recording.ending != Ending::CutShort, "the trace is incomplete; the program ended with {status}");
     tell_size(&args.output);
     Ok(ExitCode::from(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or_default() as u8))
+}
+
+fn record_server(args: Args, server: Server, options: Options) -> anyhow::Result<ExitCode> {
+    let scratch = tempfile::tempdir().context("cannot make a temporary directory")?;
+    let invocation = Invocation {
+        command: args.command,
+        server: Some(server),
+        scratch: scratch.path().into(),
+        is_cancelled: terminal::cancellation()?,
+    };
+    match invocation.record(&args.output, options) {
+        Err(RunError::Start { message, is_missing }) => {
+            tell(message);
+            return Ok(if is_missing { NOT_FOUND } else { CANNOT_RUN }.into());
+        }
+        is_whole => anyhow::ensure!(is_whole?, "the trace is incomplete"),
+    }
+    tell_size(&args.output);
+    Ok(ExitCode::SUCCESS)
 }
 
 fn tell_size(trace: &Path) {

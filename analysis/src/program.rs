@@ -10,13 +10,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use lma_recorder::{Options, allocator_name};
 use rustix::process::{Pid, Signal, kill_process};
 
-use lma_recorder::allocator_name;
-
-use crate::runner::{self, Mode, Order, Run};
+use crate::runner::{self, Mode, Order, Role, Run, RunError, Server};
 use crate::served::NEARLY_ALL;
 
 const TICK: Duration = Duration::from_millis(10);
@@ -24,41 +24,93 @@ const TICK: Duration = Duration::from_millis(10);
 /// the lab alone. After the second it is left to run on, because killing it could lose its work.
 const TICKS_TO_TERMINATE: u32 = 50;
 const TICKS_TO_LEAVE: u32 = 250;
+/// For a server that had to be killed the first time, and so would only waste its `stop_timeout` again.
+const SHORT_STOP_TIMEOUT: Duration = Duration::from_secs(1);
 const ANSWER_FILE: &str = "run.json";
+
+/// What is run.
+#[derive(Clone)]
+pub struct Invocation {
+    pub command: Vec<OsString>,
+    pub server: Option<Server>,
+    /// A directory that lasts as long as the runs do.
+    pub scratch: PathBuf,
+    pub is_cancelled: Arc<AtomicBool>,
+}
 
 pub struct Program {
     pub command: Vec<OsString>,
+    pub(crate) server: Option<Server>,
     pub(crate) recorded: Run,
     pub(crate) scratch: PathBuf,
     input: KeptInput,
+    is_cancelled: Arc<AtomicBool>,
+    /// Held while its server runs.
+    serving: Mutex<()>,
 }
 
 /// A file that holds its standard input, and where in it that starts.
 type KeptInput = Option<(File, u64)>;
 
+impl Invocation {
+    /// Records it with the caller's own standard streams, and keeps nothing for later runs. Returns whether the trace
+    /// could be written to its end.
+    pub fn record(&self, trace: &Path, options: Options) -> Result<bool, RunError> {
+        let mode = Mode::Recorded { trace: trace.into(), options, finds_allocators: false };
+        Ok(!self.first_run(mode, Stdio::inherit(), Stdio::inherit())?.is_cut_short)
+    }
+
+    fn first_run(&self, mode: Mode, stdin: Stdio, stdout: Stdio) -> Result<Run, RunError> {
+        let (role, answer) = (self.server.clone().map_or(Role::Program, Role::Driver), self.scratch.join(ANSWER_FILE));
+        let order = Order { mode, role, ..Order::default() };
+        let runner = runner::command(&self.command, order, &answer)?.stdin(stdin).stdout(stdout).spawn()?;
+        match self.server {
+            Some(_) => await_server(runner, &self.is_cancelled)?,
+            None => await_recording(runner, &self.is_cancelled)?,
+        }
+        let mut run = Run::read(&answer)?;
+        if run.needed_kill {
+            writeln!(io::stderr(), "lma-lab: the server outlasted its --stop-timeout after SIGTERM, and was killed")
+                .ok();
+        }
+        run.fault.take().map_or(Ok(run), |fault| Err(RunError::Server(fault)))
+    }
+}
+
 impl Program {
     /// Its output goes to standard error, since standard output is for the result. With `keeps_input`, what it is
-    /// given through a pipe is kept for later runs. `scratch` is a directory that lasts as long as they do.
-    pub fn record(
-        command: Vec<OsString>,
-        trace: &Path,
-        scratch: &Path,
-        keeps_input: bool,
-        is_cancelled: &AtomicBool,
-    ) -> io::Result<Self> {
+    /// given through a pipe is kept for later runs.
+    pub fn record(invocation: Invocation, trace: &Path, options: Options, keeps_input: bool) -> Result<Self, RunError> {
+        let keeps_input = keeps_input && invocation.server.is_none();
         let (stdin, input) = if keeps_input { keep_input()? } else { (Stdio::inherit(), None) };
-        let (order, answer) =
-            (Order { mode: Mode::Recorded(trace.into()), ..Order::default() }, scratch.join(ANSWER_FILE));
-        let runner = runner::command(&command, &order, &answer)?.stdin(stdin).stdout(io::stderr()).spawn()?;
-        await_recording(runner, is_cancelled)?;
-        Ok(Self { command, recorded: Run::read(&answer)?, scratch: scratch.into(), input })
+        let mode = Mode::Recorded { trace: trace.into(), options, finds_allocators: true };
+        let recorded = invocation.first_run(mode, stdin, io::stderr().into())?;
+        let Invocation { command, mut server, scratch, is_cancelled } = invocation;
+        if let Some(server) = &mut server {
+            server.ports = recorded.ports.clone();
+            if recorded.needed_kill {
+                server.stop_timeout = server.stop_timeout.min(SHORT_STOP_TIMEOUT);
+            }
+        }
+        Ok(Self { command, server, recorded, scratch, input, is_cancelled, serving: Mutex::default() })
     }
 
     /// Runs it once more with the same input. Also gives a hash of its standard output.
-    pub(crate) fn run(&self, order: &Order) -> io::Result<(Run, u64)> {
-        let answer = self.scratch.join(ANSWER_FILE);
-        let mut runner = runner::command(&self.command, order, &answer)?;
-        let mut runner = runner.stdin(self.input()?).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+    ///
+    /// A server's is always 0: its log and the load's report differ from run to run, so the load's status is the check.
+    pub(crate) fn run(&self, order: &Order) -> Result<(Run, u64), RunError> {
+        let (role, answer) = (self.server.clone().map_or(Role::Program, Role::Driver), self.scratch.join(ANSWER_FILE));
+        let mut runner = runner::command(&self.command, Order { role, ..order.clone() }, &answer)?;
+        runner.stdin(self.input()?).stderr(Stdio::null());
+        if self.server.is_some() {
+            let _serving = self.serving.lock();
+            if self.is_cancelled.load(Relaxed) {
+                return Err(RunError::Interrupted("interrupted".into()));
+            }
+            await_server(runner.stdout(Stdio::null()).spawn()?, &self.is_cancelled)?;
+            return Ok((Run::read(&answer)?, 0));
+        }
+        let mut runner = runner.stdout(Stdio::piped()).spawn()?;
         let mut output = BufReader::with_capacity(1 << 16, runner.stdout.take().expect("it is piped"));
         let mut hash = DefaultHasher::new();
         while let block @ [_, ..] = output.fill_buf()? {
@@ -68,6 +120,11 @@ impl Program {
         }
         runner.wait()?;
         Ok((Run::read(&answer)?, hash.finish()))
+    }
+
+    /// After Ctrl-C, waits until a server that another thread runs has stopped.
+    pub fn await_stop(&self) {
+        drop(self.serving.lock());
     }
 
     fn input(&self) -> io::Result<Stdio> {
@@ -97,16 +154,28 @@ impl Program {
     }
 }
 
-fn await_recording(mut runner: Child, is_cancelled: &AtomicBool) -> io::Result<()> {
+/// Its runner is in a session of its own, which Ctrl-C does not reach.
+fn await_server(mut runner: Child, is_cancelled: &AtomicBool) -> io::Result<()> {
+    while runner.try_wait()?.is_none() {
+        if is_cancelled.load(Relaxed) {
+            kill_process(Pid::from_child(&runner), Signal::TERM)?;
+            return runner.wait().map(drop);
+        }
+        std::thread::sleep(TICK);
+    }
+    Ok(())
+}
+
+fn await_recording(mut runner: Child, is_cancelled: &AtomicBool) -> Result<(), RunError> {
     let mut ticks = 0;
     while runner.try_wait()?.is_none() {
         ticks += u32::from(is_cancelled.load(Relaxed));
         if ticks == TICKS_TO_TERMINATE {
             // The recorder passes it on.
-            kill_process(Pid::from_child(&runner), Signal::TERM)?;
+            kill_process(Pid::from_child(&runner), Signal::TERM).map_err(io::Error::from)?;
         } else if ticks == TICKS_TO_LEAVE {
             runner.kill()?;
-            return Err(io::Error::new(io::ErrorKind::Interrupted, "interrupted; the program may still be running"));
+            return Err(RunError::Interrupted("interrupted; the program may still be running".into()));
         }
         std::thread::sleep(TICK);
     }

@@ -112,6 +112,8 @@ impl<'a> Collector<'a> {
     ///
     /// Returns how long the launcher should stay, for programs that are about to load the hook from it.
     pub fn finish(mut self, sink: &mut Sink, is_cut_off: bool) -> Duration {
+        // A program that runs on gets a last sample of its resident memory.
+        self.next_sample = Instant::now();
         // A running program can keep adding images, but two rounds reach all that there are now.
         if self.collect(sink) && self.collect(sink) && !is_cut_off {
             while self.collect(sink) {}

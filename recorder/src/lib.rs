@@ -98,7 +98,20 @@ pub fn record(
     command: &[OsString],
     output: &Path,
     options: &Options,
+    on_note: impl FnMut(&Note),
+) -> Result<Recording, Error> {
+    record_until(command, output, options, on_note, || false)
+}
+
+/// Like [`record`], but the trace is also complete as soon as `is_over` says so, and the program then runs on.
+///
+/// `is_over` is first called when the program has started, and is dropped when the trace has been written.
+pub fn record_until(
+    command: &[OsString],
+    output: &Path,
+    options: &Options,
     mut on_note: impl FnMut(&Note),
+    mut is_over: impl FnMut() -> bool,
 ) -> Result<Recording, Error> {
     let name = command.first().cloned().unwrap_or_default();
     let path = program::locate(&name).unwrap_or_default();
@@ -119,9 +132,17 @@ pub fn record(
         notes.push(note);
     };
     let timeline = Timeline::new(&memory);
-    let (ending, allocators, _) = drain(Collector::new(&timeline, launches), sink, options, report, || {
-        if !program.is_running() { Some(Ending::Complete) } else { program.is_given_up().then_some(Ending::TimeLimit) }
-    });
+    let end = || {
+        if is_over() {
+            Some(End { ending: Ending::Complete, is_cut_off: true })
+        } else if !program.is_running() {
+            Some(End::NATURAL)
+        } else {
+            program.is_given_up().then_some(End::ON_REQUEST)
+        }
+    };
+    let (ending, allocators, _) = drain(Collector::new(&timeline, launches), sink, options, report, end);
+    drop(is_over);
     let (status, wall_time) = program.wait();
     Ok(Recording { status, wall_time, ending, notes, allocators })
 }
@@ -151,14 +172,14 @@ pub fn record_running(
     let timeline = Timeline::new(&memory);
     let mut collector = Collector::new(&timeline, launches);
     collector.knows_pids = target.shares_namespace("pid");
-    let ending = || {
+    let end = || {
         if !target.has_ended() {
-            return signals.is_stop_requested().then_some(Ending::TimeLimit);
+            return signals.is_stop_requested().then_some(End::ON_REQUEST);
         }
         let has_living_children = memory.slots().iter().any(|slot| slot.thread.is_held());
-        Some(if has_living_children { Ending::TimeLimit } else { Ending::Complete })
+        Some(if has_living_children { End::ON_REQUEST } else { End::NATURAL })
     };
-    let (ending, _, time_needed) = drain(collector, sink, options, |note| on_note(&note), ending);
+    let (ending, _, time_needed) = drain(collector, sink, options, |note| on_note(&note), end);
     std::thread::sleep(time_needed);
     Ok(ending)
 }
@@ -167,14 +188,26 @@ fn create_sink(output: &Path, options: &Options) -> Result<Sink, Error> {
     Sink::create(output, options.max_size).map_err(|source| Error::Output { path: output.into(), source })
 }
 
-/// Reads the rings until a limit is reached or `ending` gives one, which is `Complete` only if nothing runs on.
+/// How a recording ends.
+struct End {
+    ending: Ending,
+    /// Whether the program runs on.
+    is_cut_off: bool,
+}
+
+impl End {
+    const NATURAL: Self = Self { ending: Ending::Complete, is_cut_off: false };
+    const ON_REQUEST: Self = Self { ending: Ending::TimeLimit, is_cut_off: true };
+}
+
+/// Reads the rings until a limit is reached or `end` gives an end.
 /// Returns how the trace ends, each process's allocator, and how long the hook's file is still needed.
 fn drain(
     mut collector: Collector,
     mut sink: Sink,
     options: &Options,
     mut report: impl FnMut(Note),
-    mut ending: impl FnMut() -> Option<Ending>,
+    mut end: impl FnMut() -> Option<End>,
 ) -> (Ending, Allocators, Duration) {
     sink.commit();
     if let bytes @ 2.. = options.sample_bytes() {
@@ -182,16 +215,16 @@ fn drain(
     }
     let (memory, timeline) = (collector.memory, collector.timeline);
     let (started, mut flushed) = (Instant::now(), Instant::now());
-    let (ending, is_cut_off) = timeline.tick_during(|| {
+    let End { ending, is_cut_off } = timeline.tick_during(|| {
         loop {
             memory.arm_doorbell();
-            if let Some(ending) = ending() {
-                break (ending, ending != Ending::Complete);
+            if let Some(end) = end() {
+                break end;
             } else if options.duration.is_some_and(|duration| started.elapsed() >= duration) {
-                break (Ending::TimeLimit, true);
+                break End::ON_REQUEST;
             } else if sink.is_closed() || memory.is_abandoned() {
                 // The sink, or a gap in the trace, tells what happened.
-                break (Ending::Complete, true);
+                break End { ending: Ending::Complete, is_cut_off: true };
             }
             let is_behind = collector.collect(&mut sink);
             sink.take_notes().for_each(&mut report);

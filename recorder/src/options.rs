@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 /// Under [`Stacks::Sampled`], the mean number of allocated bytes between two call sites.
 const SAMPLE_BYTES: u64 = 128 << 10;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Options {
     /// Ends the recording after this long. The program runs on.
     pub duration: Option<Duration>,
@@ -19,7 +21,7 @@ pub struct Options {
 }
 
 /// Which allocations get a call site.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::EnumString)]
 #[strum(serialize_all = "lowercase")]
 pub enum Stacks {
     All,

@@ -128,6 +128,8 @@ mod tests {
             seconds: time,
             cpu_seconds: time,
             peak_rss_bytes: about(9.0, 1.0),
+            mean_rss_bytes: None,
+            is_server: false,
         };
         Entry {
             name: name.into(),

@@ -1,6 +1,5 @@
 //! Runs the real program as it is and under the allocators that lead the replay.
 
-use std::io;
 use std::time::{Duration, Instant};
 
 use super::preload::{Preload, drop_in, lacks_new};
@@ -21,6 +20,8 @@ const GRACE: Duration = Duration::from_secs(10);
 /// A run has not done the same job if the recorded one did this multiple of its work and `WORK_MARGIN` more.
 const WORK_FACTOR: u64 = 4;
 const WORK_MARGIN: u64 = 1000;
+/// The kernel gives the processor time of a running server in steps of this.
+const CLOCK_TICK_SECONDS: f64 = 0.01;
 
 pub struct Confirmation<'a> {
     pub program: &'a Program,
@@ -40,7 +41,7 @@ struct Trial {
     outputs: Vec<u64>,
 }
 
-fn failed(cause: io::Error) -> String {
+fn failed(cause: impl std::fmt::Display) -> String {
     format!("cannot run the program again: {cause}")
 }
 
@@ -82,15 +83,16 @@ impl Confirmation<'_> {
         }
         let preload = Preload::of(entry, self.program, &scratch.join(index.to_string())).map_err(failed)?;
         let limit = Some(Duration::from_secs_f64(self.program.recorded.seconds * LIMIT_FACTOR) + GRACE);
-        let mode = Mode::Recorded(scratch.join("again.lmat").into());
-        let order = Order { env: preload.env_to_verify.clone(), limit, mode };
+        let trace = scratch.join("again.lmat").into();
+        let mode = Mode::Recorded { trace, options: Default::default(), finds_allocators: true };
+        let order = Order { env: preload.env_to_verify.clone(), limit, mode, ..Order::default() };
         let Some((run, output)) = self.attempt(&order, entry)? else { return Ok(None) };
 
         entry.real_remark = preload.obstacle(entry, self.program, &run.served);
         entry.is_out_of_reach = entry.real_remark.is_some();
         // This run of the baseline comes before all others, so it shows output that changes with the clock.
         let outputs = Vec::from_iter(entry.is_baseline.then_some(output));
-        let order = Order { env: preload.env, limit, mode: Mode::Plain };
+        let order = Order { env: preload.env, limit, ..Order::default() };
         Ok((!entry.is_out_of_reach).then_some(Trial { entry: index, order, timed: Vec::new(), outputs }))
     }
 
@@ -109,7 +111,7 @@ impl Confirmation<'_> {
                 }
             }
             trials.retain(|trial| entries[trial.entry].real_failure.is_none());
-            report(trials, entries);
+            self.report(trials, entries);
             let is_clear = || intervals(trials, |run| run.seconds).into_iter().flatten().all(Interval::is_narrow);
             if round >= FEWEST_REAL_RUNS && (start.elapsed() >= self.settings.patience || is_clear()) {
                 break;
@@ -125,9 +127,9 @@ impl Confirmation<'_> {
         // If the program does the same with nothing changed, the allocator is not the cause.
         let unchanged = Order { env: Vec::new(), ..order.clone() };
         if entry.is_baseline || self.deviation(&self.program.run(&unchanged).map_err(failed)?.0, order).is_some() {
-            return Err(format!("when run again, the program {deviation}"));
+            return Err(format!("when run again, {deviation}"));
         }
-        (entry.real_failure, entry.real) = (Some(format!("the program {deviation}")), None);
+        (entry.real_failure, entry.real) = (Some(deviation), None);
         Ok(None)
     }
 
@@ -136,12 +138,37 @@ impl Confirmation<'_> {
         let recorded = &self.program.recorded;
         let did_less = run.served.work * WORK_FACTOR + WORK_MARGIN < recorded.served.work;
         match run.status() {
-            None => Some("ran far longer than when it was recorded, and was stopped".into()),
-            Some(status) if Some(status) != recorded.status() => Some(format!("ended with {status}")),
-            Some(_) if matches!(order.mode, Mode::Recorded(_)) && did_less => {
-                Some("allocated far less than when it was recorded".into())
+            _ if run.fault.is_some() => run.fault.clone(),
+            None => Some("the program ran far longer than when it was recorded, and was stopped".into()),
+            Some(status) if Some(status) != recorded.status() => Some(format!("the program ended with {status}")),
+            Some(_) if matches!(order.mode, Mode::Recorded { .. }) && did_less => {
+                Some("the program allocated far less than when it was recorded".into())
             }
             Some(_) => None,
+        }
+    }
+
+    /// Gives each entry the figures of its runs so far, unless some of them printed something else.
+    fn report(&self, trials: &[Trial], entries: &mut [Entry]) {
+        let cpu_margin = if self.program.server.is_some() { CLOCK_TICK_SECONDS } else { 0.0 };
+        let (wall, cpu) = (intervals(trials, |run| run.seconds), intervals(trials, |run| run.cpu_seconds));
+        for (((trial, seconds), cpu_seconds), differing) in
+            trials.iter().zip(wall).zip(cpu).zip(differences(trials, entries))
+        {
+            let entry = &mut entries[trial.entry];
+            let peak = Interval::of(&trial.timed.iter().map(|run| run.peak_rss_bytes).collect::<Vec<_>>());
+            let means: Option<Vec<_>> = trial.timed.iter().map(|run| run.mean_rss_bytes).collect();
+            let figures = seconds.zip(cpu_seconds).zip(peak).filter(|_| differing == 0);
+            entry.real = figures.map(|((seconds, cpu_seconds), peak_rss_bytes)| RealRuns {
+                runs: trial.timed.len(),
+                seconds,
+                cpu_seconds: cpu_seconds.at_least(cpu_margin),
+                peak_rss_bytes,
+                mean_rss_bytes: means.and_then(|means| Interval::of(&means)),
+                is_server: self.program.server.is_some(),
+            });
+            entry.real_remark = (differing > 0)
+                .then(|| format!("the program's output differed in {differing} of {} runs", trial.outputs.len()));
         }
     }
 
@@ -158,7 +185,7 @@ impl Confirmation<'_> {
         let (run, output) = self.program.run(&paused).map_err(failed)?;
         baseline.outputs.extend(self.deviation(&run, &paused).is_none().then_some(output));
 
-        report(trials, entries);
+        self.report(trials, entries);
         for (trial, count) in trials.iter().zip(differences(trials, entries)) {
             if count * 2 > trial.outputs.len() {
                 entries[trial.entry].real_remark = None;
@@ -187,26 +214,6 @@ fn differences(trials: &[Trial], entries: &[Entry]) -> Vec<usize> {
     let usual = baseline.first().filter(|&first| baseline.iter().all(|output| output == first));
     let count = |trial: &Trial| trial.outputs.iter().filter(|&output| usual.is_some_and(|it| it != output)).count();
     trials.iter().map(count).collect()
-}
-
-/// Gives each entry the figures of its runs so far, unless some of them printed something else.
-fn report(trials: &[Trial], entries: &mut [Entry]) {
-    let (wall, cpu) = (intervals(trials, |run| run.seconds), intervals(trials, |run| run.cpu_seconds));
-    for (((trial, seconds), cpu_seconds), differing) in
-        trials.iter().zip(wall).zip(cpu).zip(differences(trials, entries))
-    {
-        let entry = &mut entries[trial.entry];
-        let peak = Interval::of(&trial.timed.iter().map(|run| run.peak_rss_bytes).collect::<Vec<_>>());
-        let figures = seconds.zip(cpu_seconds).zip(peak).filter(|_| differing == 0);
-        entry.real = figures.map(|((seconds, cpu_seconds), peak_rss_bytes)| RealRuns {
-            runs: trial.timed.len(),
-            seconds,
-            cpu_seconds,
-            peak_rss_bytes,
-        });
-        entry.real_remark = (differing > 0)
-            .then(|| format!("the program's output differed in {differing} of {} runs", trial.outputs.len()));
-    }
 }
 
 fn intervals(trials: &[Trial], figure: fn(&Run) -> f64) -> Vec<Option<Interval>> {

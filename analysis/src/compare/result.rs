@@ -170,8 +170,12 @@ pub struct RealRuns {
     pub runs: usize,
     pub seconds: Interval,
     pub cpu_seconds: Interval,
-    /// Of the program's largest process, with its code and stacks.
+    /// Of the program's largest process, with its code and stacks. For a server, of all its processes without code.
     pub peak_rss_bytes: Interval,
+    /// Of all its processes without the pages of files, averaged over time. `None` if a run was too short to sample.
+    pub mean_rss_bytes: Option<Interval>,
+    /// Whether the time is that of a load, and the other figures those of its server meanwhile.
+    pub is_server: bool,
 }
 
 #[derive(Clone, Debug, Serialize)]

@@ -98,7 +98,11 @@ impl Comparison {
     /// `None` if the program was not run again.
     pub fn real_table(&self) -> Option<Table> {
         let entries = self.ranked(|entry| Some(entry.real.as_ref()?.seconds));
-        let runs = entries.first()?.real.as_ref()?.runs;
+        let real = entries.first()?.real.as_ref()?;
+        let (runs, meaning) = match real.is_server {
+            true => (real.runs, "The time is the load's. CPU time and RSS are those of all the server's processes."),
+            false => (real.runs, "Here RSS includes the program's code and stacks."),
+        };
         let row = |entry: &Entry| {
             let real = entry.real.as_ref()?;
             let (time, cpu_time) = (seconds(real.seconds.median), seconds(real.cpu_seconds.median));
@@ -109,7 +113,7 @@ impl Comparison {
             head: vec!["allocator", "time", "interval", "CPU time", "peak RSS"],
             words: 1,
             rows: entries.into_iter().filter_map(row).collect(),
-            notes: vec![format!("Medians of {runs} runs each. Here RSS includes the program's code and stacks.")],
+            notes: vec![format!("Medians of {runs} runs each. {meaning}")],
         })
     }
 
