@@ -17,7 +17,6 @@ use rustix::fs::StatVfsMountFlags;
 use rustix::process::{getgid, getuid};
 
 use crate::built_in::{self, BuiltIn};
-use crate::observed;
 use crate::plan::{FileId, PLANS_OFFSET};
 
 /// The kernel's limits on `#!` lines.
@@ -101,7 +100,7 @@ impl Inspector {
     /// Whether a process has an allocator that no plan covers: in a library, or in a program that `ld.so` was asked to run.
     pub fn has_unseen_allocator(&mut self, pid: i32) -> bool {
         let process = PathBuf::from(format!("/proc/{pid}"));
-        let maps = Process::new(pid).ok().and_then(|it| observed::mappings(&it)).into_iter().flatten();
+        let maps = Process::new(pid).ok().and_then(|it| lma_sys::mappings(&it)).into_iter().flatten();
         let Ok(executable) = process.join("exe").metadata() else { return false };
         maps.filter(|it| it.perms.contains(MMPermissions::EXECUTE)).any(|mapping| {
             let MMapPath::Path(path) = mapping.pathname else { return false };

@@ -2,6 +2,7 @@
 
 use std::cell::OnceCell;
 
+use lma_sys::mappings;
 use lmatrace::Resident;
 use procfs::process::{MMapPath, MemoryMap, Process};
 
@@ -46,17 +47,4 @@ impl Observed {
         let elsewhere = || procfs::process::all_processes().ok()?.flatten().find(is_it);
         *self.pid.get_or_init(|| Some(Process::new(self.own_pid).ok().filter(is_it).or_else(elsewhere)?.pid))
     }
-}
-
-/// A main thread that has exited shows none, but the other threads do.
-pub fn mappings(process: &Process) -> Option<Vec<MemoryMap>> {
-    let of = |process: &Process| {
-        // A file's name need not be UTF-8, which procfs insists on.
-        let mut text = Vec::new();
-        std::io::Read::read_to_end(&mut process.open_relative("maps").ok()?, &mut text).ok()?;
-        let mappings: procfs::process::MemoryMaps =
-            procfs::FromRead::from_read(String::from_utf8_lossy(&text).as_bytes()).ok()?;
-        Some(mappings.0).filter(|mappings| !mappings.is_empty())
-    };
-    of(process).or_else(|| process.tasks().ok()?.flatten().find_map(|task| of(&Process::new(task.tid).ok()?)))
 }

@@ -5,11 +5,13 @@ mod debug_file;
 pub mod elf;
 mod library;
 mod mapping;
+mod maps;
 mod processor;
 mod symbols;
 
 pub use debug_file::debug_files;
 pub use library::{Library, Module, loaded_modules, redirect};
 pub use mapping::{MAPPING_NAME, Mapping, PAGE, Zeroed};
+pub use maps::{mappings, measured_mappings};
 pub use processor::{prefetch, ticks, walk_stack};
 pub use symbols::{SourceFrame, Symbols};

@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 
 use lmatrace::Name;
 use procfs::FromRead;
-use procfs::process::{MMPermissions, MemoryMap, MemoryMaps, Process, Status, Syscall, Task};
+use procfs::process::{MMPermissions, MemoryMap, Process, Status, Syscall, Task};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, PidfdFlags};
 
@@ -159,7 +159,8 @@ impl Memory {
 
     pub fn open(thread: u32) -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(format!("/proc/{thread}/mem"))?;
-        let mut mappings = read::<MemoryMaps>(thread, "maps")?.0;
+        let mut mappings =
+            Process::new(thread as i32).ok().and_then(|it| lma_sys::mappings(&it)).ok_or(io::ErrorKind::NotFound)?;
         mappings.retain(|it| it.perms.contains(MMPermissions::READ | MMPermissions::PRIVATE));
         Ok(Self { file, mappings })
     }

@@ -19,7 +19,9 @@ impl HeapMeter {
         let pages = worker.statm().ok()?;
         let (_, shared_bytes) = match self.shared.filter(|known| known.0.abs_diff(pages.shared) < NOTABLE_PAGES) {
             Some(known) => known,
-            None => *self.shared.insert((pages.shared, worker.smaps().ok()?.iter().map(candidates_shared_bytes).sum())),
+            None => *self
+                .shared
+                .insert((pages.shared, lma_sys::measured_mappings(worker)?.iter().map(candidates_shared_bytes).sum())),
         };
         Some(pages.resident.saturating_sub(pages.shared) * PAGE as u64 + shared_bytes + pages.size * ENTRY_BYTES)
     }

@@ -32,7 +32,7 @@ impl Symboliser {
     /// Stops where the lab's own frames begin, unless those are all that there is.
     pub fn frames(&mut self, worker: Option<Process>, addresses: impl Iterator<Item = u64>) -> Vec<Frame> {
         let lab = std::env::current_exe().unwrap_or_default();
-        let maps = worker.and_then(|worker| worker.maps().ok()).map(|maps| maps.0).unwrap_or_default();
+        let maps = worker.and_then(|worker| lma_sys::mappings(&worker)).unwrap_or_default();
         let (mut frames, mut has_left_lab) = (Vec::new(), false);
         for address in addresses {
             let Some(map) = maps.iter().find(|map| (map.address.0..map.address.1).contains(&address)) else { continue };
