@@ -37,6 +37,8 @@ pub struct SharedMemory {
     /// The first event that never came to the place of its preemption, or 0.
     pub missed_preemption: AtomicU64,
     pub coverage: [AtomicU8; COVERAGE_BYTES],
+    /// The address space in the worker's ledger.
+    pub mapped_bytes: AtomicU64,
     pub faults_fired: AtomicU64,
     /// Not 0 while any fault or limit has not fired; `worker::faults` assigns the bits.
     pub faults_unfired: AtomicU64,

@@ -47,13 +47,15 @@ pub fn replacement(name: &str) -> Option<*const ()> {
 }
 
 /// `base` is where the library with these imports is loaded.
-pub fn arm(base: usize, imports: &[Import], site: Site, nth: u64, lasting: bool) -> io::Result<()> {
+pub fn redirect(base: usize, imports: &[Import]) -> io::Result<()> {
     // SAFETY: the imports are that library's, and the replacements have the types of their namesakes.
-    unsafe { lma_sys::redirect(base, imports, replacement)? };
+    unsafe { lma_sys::redirect(base, imports, replacement) }
+}
+
+pub fn arm(site: Site, nth: u64, lasting: bool) {
     note_armed(site as usize);
     COUNTDOWNS[site as usize].0.store(nth as i64, Relaxed);
     COUNTDOWNS[site as usize].1.store(lasting, Relaxed);
-    Ok(())
 }
 
 pub fn limit(more_bytes: u64) -> io::Result<()> {
@@ -106,12 +108,12 @@ fn fails(site: Site) -> bool {
     fails
 }
 
-/// Defines a function that either fails or passes its arguments on to the C library's.
+/// Defines a function that either fails or passes its arguments on to the ledger's.
 macro_rules! faulty {
     ($name:ident($($argument:ident: $type:ty),*) -> $result:ty, $fails:expr) => {
         unsafe extern "C" fn $name($($argument: $type),*) -> $result {
             // SAFETY: the arguments are the candidate's own, for this very function.
-            if $fails { -1isize as $result } else { unsafe { libc::$name($($argument),*) } }
+            if $fails { -1isize as $result } else { unsafe { super::ledger::$name($($argument),*) } }
         }
     };
 }

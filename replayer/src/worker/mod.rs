@@ -10,6 +10,7 @@ mod controlled;
 mod faults;
 mod instruments;
 mod jitter;
+mod ledger;
 mod libc_heap;
 mod sanitizer;
 mod signals;
@@ -188,6 +189,7 @@ fn spawn(body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
 extern "C" fn enter_child() {
     signals::uninstall();
     controlled::enter_child();
+    ledger::enter_child();
 }
 
 /// Sends a final report, and ends the worker.

@@ -89,7 +89,9 @@ impl Spawner {
         self.output.clear();
         self.reports.iter().for_each(Reports::clear);
         let shared = self.shared();
-        [&shared.faults_fired, &shared.faults_unfired].iter().for_each(|count| count.store(0, Relaxed));
+        [&shared.mapped_bytes, &shared.faults_fired, &shared.faults_unfired]
+            .iter()
+            .for_each(|count| count.store(0, Relaxed));
         [&shared.hurries_clocks, &shared.repeats, &shared.serves_libc].iter().for_each(|flag| flag.store(0, Relaxed));
         if shared.stacks_taken.swap(0, Relaxed) > 0 {
             shared.stacks.iter().for_each(|stack| stack.is_done.store(0, Relaxed));

@@ -23,8 +23,6 @@ pub struct Checker {
     heap: Heap,
     candidate: Candidate,
     settings: Check,
-    /// Where the candidate's library is loaded.
-    base: usize,
     shadow: Shadow,
     /// Written only between batches, so readers never wait.
     cells: RwLock<Mapping<Cell>>,
@@ -49,9 +47,10 @@ struct Seen {
 impl Checker {
     pub fn new(heap: Heap, candidate: Candidate, settings: Check, base: usize) -> io::Result<Self> {
         let (shadow, cells) = (Shadow::new()?, RwLock::new(Mapping::new(1 << 16)?));
+        super::faults::redirect(base, &settings.imports)?;
         shift_layout(settings.options.shift)?;
         let resident_at_start = peak_resident_bytes();
-        Ok(Self { heap, candidate, settings, base, shadow, cells, resident_at_start, seen: Seen::default() })
+        Ok(Self { heap, candidate, settings, shadow, cells, resident_at_start, seen: Seen::default() })
     }
 }
 

@@ -23,7 +23,8 @@ impl Interpreter<'_> {
         let checker = self.checker;
         let outcome = match (step.action, Site::from_repr(step.choice)) {
             (Action::Fault, Some(site)) => {
-                faults::arm(checker.base, &checker.settings.imports, site, step.size, self.detail().operands[0] != 0)
+                faults::arm(site, step.size, self.detail().operands[0] != 0);
+                Ok(())
             }
             (Action::Limit, _) => faults::limit(step.size),
             _ => faults::recover(),
