@@ -6,7 +6,8 @@ use std::path::Path;
 use object::elf::FileHeader64;
 use object::read::elf::FileHeader;
 use object::{
-    Architecture, LittleEndian, Object, ObjectKind, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationTarget,
+    Architecture, LittleEndian, Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable,
+    RelocationTarget, SegmentFlags,
 };
 
 /// A word of a library that the loader fills with a symbol's address.
@@ -30,6 +31,34 @@ pub fn imports(path: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<Import> {
         Some(Import { name: symbol.name().ok()?.into(), offset: offset as usize, is_defined: !symbol.is_undefined() })
     };
     file.dynamic_relocations().into_iter().flatten().filter_map(import).collect()
+}
+
+/// Where a library keeps the `Elf64_Sym` of a function that it exports.
+pub(crate) struct Definition {
+    pub name: String,
+    pub offset: usize,
+    /// Older linkers put the table of symbols on the same pages as code.
+    pub is_beside_code: bool,
+}
+
+/// One for each version of a function. None for a file that is no library.
+pub(crate) fn definitions(path: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<Definition> {
+    let Ok(file) = std::fs::File::open(path).map(object::ReadCache::new) else { return Vec::new() };
+    let Ok(file) = object::File::parse(&file) else { return Vec::new() };
+    let Some(table) = file.section_by_name(".dynsym").map(|table| table.address()) else { return Vec::new() };
+    let is_beside_code = file.segments().any(|segment| {
+        let is_code = matches!(segment.flags(), SegmentFlags::Elf { p_flags } if p_flags & object::elf::PF_X != 0);
+        is_code && (segment.address()..segment.address() + segment.size()).contains(&table)
+    });
+    let definition = |symbol: object::Symbol<'_, '_, _>| {
+        let name = symbol.name().ok().filter(|name| !symbol.is_undefined() && is_wanted(name))?.into();
+        Some(Definition {
+            name,
+            offset: table as usize + symbol.index().0 * size_of::<libc::Elf64_Sym>(),
+            is_beside_code,
+        })
+    };
+    file.dynamic_symbols().filter_map(definition).collect()
 }
 
 /// Its functions, and its tables if it is a port.

@@ -10,7 +10,7 @@ mod processor;
 mod symbols;
 
 pub use debug_file::debug_files;
-pub use library::{Library, Module, loaded_modules, redirect};
+pub use library::{Library, Module, interpose, loaded_modules, redirect};
 pub use mapping::{MAPPING_NAME, Mapping, PAGE, Zeroed};
 pub use maps::{mappings, measured_mappings};
 pub use processor::{prefetch, ticks, walk_stack};

@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 
 use rustix::mm::{self, MprotectFlags};
 
-use crate::elf::Import;
+use crate::elf::{self, Import};
 use crate::mapping::PAGE;
 
 const RTLD_DL_LINKMAP: c_int = 2;
@@ -113,6 +113,38 @@ pub unsafe fn redirect(base: usize, imports: &[Import], replacement: fn(&str) ->
         unsafe {
             mm::mprotect((slot / PAGE * PAGE) as *mut c_void, PAGE, MprotectFlags::READ | MprotectFlags::WRITE)?;
             (slot as *mut *const ()).write(function);
+        }
+    }
+    Ok(())
+}
+
+/// Makes every library call these functions in place of the system's, also one that is opened later, from its first
+/// constructor on. `LD_PRELOAD` cannot do that under `RTLD_DEEPBIND`. The executable keeps the system's functions.
+///
+/// # Safety
+/// The process has one thread, and each replacement has the type of the function with its name.
+pub unsafe fn interpose(replacement: fn(&str) -> Option<*const ()>) -> io::Result<()> {
+    for Module { path, base, .. } in &loaded_modules()[1..] {
+        let definitions = elf::definitions(path, |name| replacement(name).is_some());
+        if definitions.is_empty() {
+            // SAFETY: the imports are that library's, and the caller vouches for the types.
+            unsafe { redirect(*base, &elf::imports(path, |name| replacement(name).is_some()), replacement)? };
+        }
+        for (function, definition) in definitions.iter().filter_map(|it| Some((replacement(&it.name)?, it))) {
+            let (symbol, mut access) = (base + definition.offset, MprotectFlags::READ | MprotectFlags::WRITE);
+            access.set(MprotectFlags::EXEC, definition.is_beside_code);
+            // SAFETY: that is the symbol's entry, which the loader reads when it binds a library.
+            unsafe {
+                mm::mprotect(
+                    (symbol / PAGE * PAGE) as *mut c_void,
+                    symbol % PAGE + size_of::<libc::Elf64_Sym>(),
+                    access,
+                )?;
+                let symbol = &mut *(symbol as *mut libc::Elf64_Sym);
+                symbol.st_value = function.addr().wrapping_sub(*base) as u64;
+                // Some are indirect functions, which the loader would call to learn their address.
+                symbol.st_info = symbol.st_info & 0xf0 | object::elf::STT_FUNC;
+            }
         }
     }
     Ok(())

@@ -128,7 +128,7 @@ pub unsafe fn syscall(number: c_long, a: c_long, b: c_long, c: c_long, d: c_long
             libc::SYS_munmap => munmap(a as _, b as _).into(),
             libc::SYS_mprotect => mprotect(a as _, b as _, c as _).into(),
             libc::SYS_madvise => madvise(a as _, b as _, c as _).into(),
-            _ => libc::syscall(number, a, b, c, d, e, f),
+            _ => super::clock::syscall(number, a, b, c, d, e, f),
         }
     }
 }

@@ -22,7 +22,6 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::BorrowedFd;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread::JoinHandle;
 
 use lmatrace::Concurrency;
@@ -92,9 +91,9 @@ fn work(job: Job) -> io::Result<()> {
     }
 
     let Job { candidate, mut mode } = job;
-    let (concurrency, exploration, imports) = match &mut mode {
-        Mode::Check(settings) => (settings.concurrency, settings.options.exploration.take(), settings.imports.clone()),
-        Mode::Time(_) => (Concurrency::Free, None, Vec::new()),
+    let (concurrency, exploration) = match &mut mode {
+        Mode::Check(settings) => (settings.concurrency, settings.options.exploration.take()),
+        Mode::Time(_) => (Concurrency::Free, None),
     };
     libc_heap::serve_from(&candidate);
     let open = || candidate.open().unwrap_or_else(blocked);
@@ -115,10 +114,6 @@ fn work(job: Job) -> io::Result<()> {
 
     while let Some(Order::Execute { posted, is_last }) = message::receive(SOCKET)? {
         executor.reserve(posted.cells)?;
-        if shared().hurries_clocks.load(Relaxed) != 0 {
-            // SAFETY: the imports are that library's, and the replacements have the types of their namesakes.
-            unsafe { lma_sys::redirect(base, &imports, clock::replacement)? };
-        }
         // SAFETY: the order describes what is in shared memory, and `execute` returns only when no thread uses it.
         scheduler.execute(unsafe { shared().view(posted) })?;
         coverage.iter().filter(|_| is_last).for_each(Coverage::collect);
@@ -132,9 +127,9 @@ fn work(job: Job) -> io::Result<()> {
     Ok(())
 }
 
-/// Whether faults can be injected, or clocks hurried, through this import.
+/// Whether faults can be injected through this import.
 pub fn can_redirect(name: &str) -> bool {
-    faults::replacement(name).or(clock::replacement(name)).is_some()
+    faults::replacement(name).is_some()
 }
 
 fn bind(candidate: &Candidate, mode: Mode, mut library: Option<&mut Library>) -> io::Result<&'static dyn Executor> {

@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions};
 
-use super::{SHARED, SHARED_FD, SOCKET, SPAWNER_VARIABLE, exit, give_up, libc_heap, signals, work};
+use super::{SHARED, SHARED_FD, SOCKET, SPAWNER_VARIABLE, clock, exit, give_up, libc_heap, signals, work};
 use crate::protocol::message::{self, Order, Report};
 use crate::protocol::shared::SharedMemory;
 use lma_sys::Mapping;
@@ -39,6 +39,7 @@ fn serve() -> io::Result<()> {
     let deaths = signals::watch_children()?;
     process::setrlimit(process::Resource::Core, process::Rlimit { current: Some(0), maximum: Some(0) })?;
     std::panic::set_hook(Box::new(|panic| give_up(panic)));
+    clock::interpose()?;
     let mut finished = None;
     // Batches that were meant for a worker that died are passed over.
     while let Some(order) = message::receive(SOCKET)? {

@@ -7,8 +7,8 @@ use crate::protocol::message::Report;
 use crate::worker;
 
 impl Interpreter<'_> {
-    pub(super) fn idle(&self, _: Duration) {
-        worker::conclude(&Report::Unsupported("idle time cannot be replayed".into()))
+    pub(super) fn idle(&self, duration: Duration) {
+        worker::clock::advance(duration)
     }
 
     pub(super) fn unload(&self) {
