@@ -1,0 +1,5 @@
+//! Answers "why is its memory so high, and which code is the cause?".
+
+mod result;
+
+pub use result::*;
