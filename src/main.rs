@@ -8,8 +8,10 @@ mod compare;
 mod completions;
 mod convert;
 mod corpus;
+mod diff;
 mod dump;
 mod explore;
+mod export;
 mod fuzz;
 mod graph;
 mod import;
@@ -38,6 +40,7 @@ use clap::{Parser, Subcommand};
 const OVERVIEW: &str = "\
 Examples:
   lma-lab compare -- ./service                 which allocator should I ship?
+  lma-lab diff old.lmat new.lmat               did this commit make it worse?
   lma-lab record -o app.lmat -- ./app          is that crash my code...
   lma-lab replay app.lmat -a jemalloc          ...or the allocator?
   lma-lab fuzz -a ./libmine.so                 what breaks my allocator or collector?
@@ -45,7 +48,7 @@ Examples:
 
 Exit codes, except for record:
   0  done, and nothing was found
-  1  an allocator is at fault
+  1  an allocator is at fault, or diff found a regression
   2  wrong usage or bad input
   3  something could not run";
 
@@ -64,6 +67,7 @@ struct Cli {
 enum Command {
     Compare(compare::Args),
     Record(record::Args),
+    Diff(diff::Args),
     Replay(replay::Args),
     Fuzz(fuzz::Args),
     Minimize(minimize::Args),
@@ -77,6 +81,7 @@ enum Command {
     Campaign(campaign::Args),
     Allocators(allocators::Args),
     Import(import::Args),
+    Export(export::Args),
     Info(info::Args),
     Dump(dump::Args),
     Convert(convert::Args),
@@ -134,6 +139,7 @@ fn run(Cli { command, verbose }: Cli) -> anyhow::Result<ExitCode> {
     match command {
         Command::Compare(args) => compare::run(args),
         Command::Record(args) => record::run(args),
+        Command::Diff(args) => diff::run(args),
         Command::Replay(args) => replay::run(args),
         Command::Fuzz(args) => fuzz::run(args),
         Command::Minimize(args) => minimize::run(args),
@@ -147,6 +153,7 @@ fn run(Cli { command, verbose }: Cli) -> anyhow::Result<ExitCode> {
         Command::Campaign(args) => campaign::run(args),
         Command::Allocators(args) => allocators::run(args),
         Command::Import(args) => import::run(args),
+        Command::Export(args) => export::run(args).or_else(terminal::excuse_closed_pipe),
         Command::Info(args) => info::run(args),
         Command::Dump(args) => dump::run(args).or_else(terminal::excuse_closed_pipe),
         Command::Slice(args) => slice::run(args),

@@ -225,6 +225,12 @@ impl Profile {
         self.total.read(self.peak_event)
     }
 
+    /// The total's live bytes, for a caller who asks at every event.
+    #[inline]
+    pub fn live_bytes(&self) -> f64 {
+        self.total.usage.live.bytes
+    }
+
     /// In the order of their first use. `None` has the blocks without a site, unless sites are sampled.
     pub fn sites(&self) -> impl ExactSizeIterator<Item = (Option<SiteId>, Usage)> {
         self.accounts.iter().map(|account| (account.site, account.read(self.peak_event)))
