@@ -1,10 +1,14 @@
 //! What a trace asks for, whichever allocator serves it.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use foldhash::HashMap;
-use lmatrace::{Entry, Name, Op, ProcessId, ProcessSummary, Reader, Summary, ThreadId};
+use lma_replayer::measure::CALLS_PER_MILLISECOND;
+use lmatrace::{Entry, Mark, Name, Op, ProcessId, ProcessSummary, Reader, Summary, ThreadId};
 use serde::Serialize;
+
+use crate::fills::{Fills, Follower};
 
 /// The share of calls that other threads than their process's first must make for a workload to count as threaded.
 const THREADED_SHARE: f64 = 0.01;
@@ -33,6 +37,16 @@ pub struct Workload {
     /// How many of the calls are to `operator new`.
     #[serde(skip)]
     pub(crate) new_calls: u64,
+    /// How long the program ran, if the trace has times or `idle` events.
+    #[serde(skip)]
+    pub(crate) duration: Option<Duration>,
+    /// For each process that has samples of its resident memory, how far it used its large blocks.
+    #[serde(skip)]
+    pub(crate) fills: BTreeMap<ProcessId, Fills>,
+    /// The most objects that each process has had live at once.
+    #[serde(skip)]
+    #[expect(unused)]
+    pub(crate) peak_objects: BTreeMap<ProcessId, u64>,
     /// The most of any one process, as in `LiveBlocks::peaks`.
     #[serde(skip)]
     filled_peaks: Vec<u64>,
@@ -45,6 +59,8 @@ struct Process {
     pages: u64,
     live_bytes: u64,
     blocks: LiveBlocks,
+    follower: Follower,
+    idle_millis: u64,
     /// The value of `calls` when each slot's object was created.
     births: Vec<u64>,
 }
@@ -92,7 +108,11 @@ impl Workload {
         let (mut sizes, mut lifetimes) = (Vec::new(), Vec::new());
         let (mut live_bytes, mut peak_live_bytes, mut side_calls, mut new_calls) = (0u64, 0, 0, 0);
         let (mut work, mut filled_peaks) = (BTreeMap::new(), vec![0; u64::BITS as usize]);
+        let (mut fills, mut peak_objects, mut idle_millis) = (BTreeMap::new(), BTreeMap::new(), 0);
         let mut end = |id, mut process: Process| {
+            fills.extend(process.follower.finish().map(|it| (id, it)));
+            peak_objects.insert(id, process.births.len() as u64);
+            idle_millis = process.idle_millis.max(idle_millis);
             work.extend((process.calls > 0).then_some((id, process.calls + process.pages)));
             process.blocks.update_peaks();
             let own = &process.blocks.peaks;
@@ -100,7 +120,20 @@ impl Workload {
                 *peak = own[class.min(own.len() - 1)].max(*peak);
             }
         };
-        while let Some(checked) = trace.read()? {
+        let mut samples = Vec::new();
+        loop {
+            let next = trace.read_with(&mut |mark| {
+                if let Mark::Resident { process, resident } = *mark {
+                    samples.extend(resident.anonymous.map(|bytes| (process, bytes)));
+                }
+                Ok(())
+            })?;
+            if !samples.is_empty() {
+                samples.drain(..).for_each(|(id, bytes)| {
+                    processes.get_mut(&id).into_iter().for_each(|it| it.follower.sample(bytes))
+                });
+            }
+            let Some(checked) = next else { break };
             let (op, slot) = (checked.event.op, checked.slot as usize);
             if matches!(op, Op::End) {
                 let ended = processes.remove(&checked.event.process).unwrap_or_default();
@@ -117,6 +150,10 @@ impl Workload {
                 op.is_call() && *process.first_thread.get_or_insert(checked.event.thread) != checked.event.thread,
             );
             live_bytes = live_bytes.saturating_sub(process.live_bytes).saturating_add(checked.live_bytes);
+            if let Op::Idle { millis } = op {
+                process.idle_millis += u64::from(millis);
+            }
+            process.follower.push(&checked);
             if checked.live_bytes != process.live_bytes {
                 let new = op.size().unwrap_or(0);
                 let old = process.live_bytes.saturating_add(new).saturating_sub(checked.live_bytes);
@@ -141,7 +178,13 @@ impl Workload {
         let summary = trace.finish()?;
         let never_freed = summary.processes.iter().map(|process| process.live_objects_at_end).sum();
         let is_threaded = side_calls as f64 > summary.calls as f64 * THREADED_SHARE;
+        let stated =
+            (idle_millis > 0).then(|| Duration::from_millis(idle_millis + summary.calls / CALLS_PER_MILLISECOND));
+        let duration = summary.duration_ns.map(Duration::from_nanos).or(stated);
         Ok(Self {
+            duration,
+            fills,
+            peak_objects,
             summary,
             peak_live_bytes,
             is_threaded,

@@ -10,7 +10,6 @@ mod choice;
 mod collectors;
 mod confirm;
 mod environment;
-mod extent;
 mod preload;
 mod replays;
 mod report;
@@ -23,6 +22,7 @@ use std::path::Path;
 use lma_replayer::measure::PARTS;
 use lmatrace::Reader;
 
+use crate::extent;
 use crate::interval::{self, Interval};
 use crate::program::Program;
 use crate::workload::Workload;
@@ -79,7 +79,7 @@ pub fn compare(
             baseline: baseline.map(|entry| entry.name.clone()).or(named.map(|name| name.to_string())),
             knows_resident: resident.is_some(),
             fastest: names(|entry| entry.seconds),
-            leanest: names(Entry::peak_interval),
+            leanest: names(Entry::memory_interval),
             allocators: entries.to_vec(),
             method: method.clone(),
             environment: environment.clone(),

@@ -3,13 +3,13 @@
 use std::path::Path;
 use std::time::Instant;
 
-use lma_replayer::measure::{Benchmark, Extent, Footprint, MemoryPlan, PARTS, TimedCalls, Timings};
+use lma_replayer::measure::{Benchmark, Extent, Footprint, PARTS, TimedCalls, Timings};
 use lma_replayer::{Candidate, Options, Replayer, Status};
 use lmatrace::{Error, Reader};
 
-use super::extent;
 use super::result::{CollectorFigures, Entry, Latency, Memory, Method, TAIL_REPETITIONS};
 use super::settings::Settings;
+use crate::extent;
 use crate::interval::Interval;
 use crate::workload::Workload;
 
@@ -55,8 +55,7 @@ impl<'a> Replays<'a> {
         progress: Listener<'a>,
     ) -> Self {
         let fill_limit = extent::fill_limit(workload, resident, settings.options.memory);
-        let processes = extent::sample(&workload.work, workload.largest_process().process);
-        let extent = Extent { fill_limit: if settings.touches { fill_limit } else { 0 }, processes };
+        let extent = extent::of(workload, if settings.touches { fill_limit } else { 0 });
         Self { trace, workload, settings, progress, fill_limit, extent, groups: Vec::new() }
     }
 
@@ -153,13 +152,7 @@ impl<'a> Replays<'a> {
     }
 
     fn measure_memory(&mut self) -> Result<(), Error> {
-        let process = self.workload.largest_process();
-        let plan = MemoryPlan {
-            process: process.process,
-            calls: process.calls,
-            peak_live_bytes: process.peak_live_bytes,
-            idle: self.settings.idle,
-        };
+        let plan = extent::following(self.workload.largest_process(), self.settings.idle);
         for group in self.groups.iter_mut().filter(|group| !group.entries.is_empty()) {
             for _ in 0..if self.workload.is_threaded { THREADED_MEMORY_PASSES } else { 1 } {
                 let footprints = group.benchmark.memory(Reader::open(self.trace)?, plan)?;
@@ -228,6 +221,9 @@ fn memory(footprints: &[Footprint]) -> Option<Memory> {
     let Footprint { timeline, after_idle, .. } = by_peak.get(by_peak.len() / 2)?.1.clone();
     Some(Memory {
         peak_rss_bytes: Interval::of(&by_peak.iter().map(|&(peak, _)| peak as f64).collect::<Vec<_>>())?,
+        mean_rss_bytes: Interval::of(
+            &footprints.iter().filter_map(|it| Some(it.mean_rss_bytes? as f64)).collect::<Vec<_>>(),
+        ),
         peak_pss_bytes: timeline.iter().filter_map(|reading| reading.pss_bytes).max(),
         given_back_bytes: timeline
             .last()

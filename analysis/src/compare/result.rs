@@ -145,6 +145,8 @@ pub struct Entry {
 #[derive(Clone, Debug, Serialize)]
 pub struct Memory {
     pub peak_rss_bytes: Interval,
+    /// Of all processes together, averaged over the program's time. `None` if the trace has no times.
+    pub mean_rss_bytes: Option<Interval>,
     pub peak_pss_bytes: Option<u64>,
     /// Of the process with most live bytes. The last reading is at its end.
     pub timeline: Vec<Reading>,
@@ -282,6 +284,15 @@ impl Entry {
     /// `None` also for the few runs that an interruption leaves.
     pub(crate) fn enough_real_runs(&self) -> Option<&RealRuns> {
         self.real.as_ref().filter(|real| real.runs >= FEWEST_REAL_RUNS)
+    }
+
+    pub(crate) fn mean_interval(&self) -> Option<Interval> {
+        Some(self.memory.as_ref()?.mean_rss_bytes?.at_least(MEMORY_MARGIN_BYTES))
+    }
+
+    /// What makes it lean: its memory over the program's time, or its peak where the trace has no times.
+    pub(crate) fn memory_interval(&self) -> Option<Interval> {
+        self.mean_interval().or(self.peak_interval())
     }
 
     pub(crate) fn peak_interval(&self) -> Option<Interval> {

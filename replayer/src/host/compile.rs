@@ -116,6 +116,23 @@ impl Compiler {
         self.batch.details.push(Detail { event: checked.number, object: object.unwrap_or(0), operands });
     }
 
+    /// Adds a step of the lab's own, which begins a run. Without a `thread` it is a barrier on the main one.
+    pub fn insert(&mut self, thread: Option<ThreadId>, action: Action, slot: Option<u32>, size: u64) {
+        let event = Event::new(thread.unwrap_or(self.main_thread()), thread.map_or(Op::Barrier, |_| Op::Attach));
+        let number = self.batch.details.last().map_or(0, |detail| detail.event);
+        self.is_open = false;
+        self.push(&Checked { event, number, slot: 0, generation: 0, live_bytes: 0 });
+        let cell = slot.map_or(0, |slot| self.cell_of(slot));
+        let step = self.batch.steps.last_mut().expect("it has just been added");
+        (step.action, step.cell, step.size) = (action, cell, size);
+    }
+
+    /// Where the worker keeps the live object in this slot.
+    #[inline]
+    pub fn cell_of(&self, slot: u32) -> u32 {
+        self.cells[slot as usize]
+    }
+
     /// Says whether the event needs a step. It does to keep an edge, and to resume a call of this batch.
     #[cold]
     fn schedule(&mut self, Event { thread, after, op, .. }: Event) -> bool {

@@ -33,6 +33,11 @@ pub enum Action {
     Snapshot,
     Idle,
     Unload,
+    /// The lab's own steps in a timed replay. The first sets the size up to which new blocks are filled, the second
+    /// fills a block that far, and the third reports the blocks in the cells from `size` on.
+    FillLimit,
+    Fill,
+    Survey,
     /// A collector event, packed into the step's `choice` and `size` and the first operand.
     Graph,
 }

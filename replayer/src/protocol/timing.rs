@@ -3,8 +3,13 @@
 use lmatrace::ProcessId;
 use serde::{Deserialize, Serialize};
 
+use super::batch::BATCH_STEPS;
+
 /// The batches of a long trace are divided into this many parts, so that a pass can time the single calls of one.
 pub const PARTS: usize = 5;
+
+/// A `Survey` step answers in the place of the calls' times, with an address and a usable size for this many cells.
+pub const SURVEYED_CELLS: usize = BATCH_STEPS / 2;
 
 /// The batches whose calls are timed one by one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

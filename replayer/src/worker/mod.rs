@@ -95,6 +95,10 @@ fn work(job: Job) -> io::Result<()> {
         Mode::Check(settings) => (settings.concurrency, settings.options.exploration.take()),
         Mode::Time(_) => (Concurrency::Free, None),
     };
+    // A collector's trace has no times, and it may end a step by its clock.
+    if matches!(mode, Mode::Time(_)) && candidate.contract.collector.is_none() {
+        clock::stop();
+    }
     libc_heap::serve_from(&candidate);
     let open = || candidate.open().unwrap_or_else(blocked);
     let mut library = candidate.library.is_absolute().then(open);

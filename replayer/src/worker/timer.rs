@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::Executor;
+use super::{Executor, clock, shared};
 use crate::protocol::batch::{Action, Detail, RUN_STEPS, Step};
 use crate::protocol::message::Tally;
 use crate::protocol::shared::{Progress, View};
-use crate::protocol::timing::{Settings, part};
-use lma_candidate::calls::{Heap, TimedAction, TimedCell, TimedRun, TimedStep};
+use crate::protocol::timing::{SURVEYED_CELLS, Settings, part};
+use lma_candidate::calls::{Heap, TimedAction, TimedCell, TimedRun, TimedStep, Values};
 use lma_candidate::{Api, Candidate, ReallocZero, Role};
-use lma_sys::Mapping;
+use lma_sys::{Mapping, PAGE};
 
 /// A run that was over sooner than this has not waited for a processor.
 const BRIEF: Duration = Duration::from_micros(30);
@@ -27,6 +27,8 @@ pub struct Timer {
     heap: Heap,
     candidate: Candidate,
     settings: Settings,
+    /// That of the settings, but for the blocks that the host exempts.
+    fill_limit: AtomicU64,
     /// Written only between batches, so readers never wait.
     cells: RwLock<Mapping<TimedCell>>,
     /// The number of batches that have begun.
@@ -37,16 +39,51 @@ pub struct Timer {
 
 impl Timer {
     pub fn new(heap: Heap, candidate: &Candidate, settings: Settings) -> io::Result<Self> {
-        let fill_limit = if candidate.api == Api::Empty { 0 } else { settings.fill_limit };
         Ok(Self {
             heap,
             candidate: candidate.clone(),
-            settings: Settings { fill_limit, ..settings },
+            settings,
+            fill_limit: settings.fill_limit.into(),
             cells: RwLock::new(Mapping::new(1 << 20)?),
             batches: AtomicUsize::new(0),
             refused: AtomicU64::new(0),
             busy_nanos: AtomicU64::new(0),
         })
+    }
+
+    /// The empty adapter's blocks must not be touched.
+    fn has_memory(&self) -> bool {
+        self.candidate.api != Api::Empty
+    }
+
+    /// The steps that make no request are each the first of their run.
+    fn play_own_step(&self, step: Step, cells: &[TimedCell]) {
+        match step.action {
+            Action::Idle => clock::advance(Duration::from_micros(step.size)),
+            Action::FillLimit => self.fill_limit.store(step.size, Relaxed),
+            Action::Fill if self.has_memory() => {
+                let (address, size) = block_in(&cells[step.cell as usize]);
+                let length = if address == 0 { 0 } else { size.min(step.size) };
+                // SAFETY: the block is live, and that long.
+                let touch = |offset: u64| unsafe { ((address + offset) as *mut u8).write_volatile(1) };
+                let busy = own_time(|| (0..length).step_by(PAGE).chain(length.checked_sub(1)).for_each(touch));
+                self.busy_nanos.fetch_add(busy.as_nanos() as u64, Relaxed);
+            }
+            Action::Survey => {
+                let tells_usable = self.candidate.interface.has(Role::UsableSize);
+                let (answers, _) = shared().call_times.as_chunks::<2>();
+                for (cell, [address, usable]) in cells[step.size as usize..].iter().take(SURVEYED_CELLS).zip(answers) {
+                    let (block, size) = block_in(cell);
+                    // SAFETY: it has the function, and the block is live.
+                    let ask = || unsafe {
+                        self.heap.call(Role::UsableSize, Values { block, old_size: size, ..Values::default() })
+                    };
+                    address.store(block, Relaxed);
+                    usable.store(if tells_usable && block != 0 { ask().result } else { 0 }, Relaxed);
+                }
+            }
+            _ => {}
+        }
     }
 
     /// `None` for a request that makes no call.
@@ -102,6 +139,8 @@ impl Executor for Timer {
         let cells = self.cells.read().expect("a panic ends the worker");
         let (steps, details, call_times) =
             (&view.steps[range.clone()], &view.details[range.clone()], &view.call_times[range.clone()]);
+        progress.mark(range.start, true);
+        self.play_own_step(steps[0], &cells);
         // The lab's own work, page faults and cache misses come now, before the clock starts.
         let (mut prepared, mut refused) = ([const { MaybeUninit::<TimedStep>::uninit() }; RUN_STEPS as usize], 0);
         for ((&step, detail), place) in steps.iter().zip(details).zip(&mut prepared[..steps.len()]) {
@@ -120,14 +159,13 @@ impl Executor for Timer {
             call_times: if times_calls { call_times.as_ptr() } else { std::ptr::null() },
             length: steps.len(),
             cells: cells.as_ptr(),
-            fill_limit: self.settings.fill_limit,
+            fill_limit: if self.has_memory() { self.fill_limit.load(Relaxed) } else { 0 },
             realloc_zero_keeps: self.candidate.contract.realloc_zero == ReallocZero::Keeps,
             refused,
         };
-        progress.mark(range.start, true);
         // SAFETY: the slices have `length` elements, each step's cell was indexed above, and the trace's edges keep
         // other threads away from the cells that this run changes.
-        let busy = own_time(|| unsafe { self.heap.drive(&mut run) });
+        let busy = clock::while_calling(|| own_time(|| unsafe { self.heap.drive(&mut run) }));
         self.busy_nanos.fetch_add(busy.as_nanos() as u64, Relaxed);
         self.refused.fetch_add(run.refused, Relaxed);
     }
@@ -135,6 +173,11 @@ impl Executor for Timer {
     fn tally(&self) -> Tally {
         Tally { refused: self.refused.load(Relaxed), busy_nanos: self.busy_nanos.load(Relaxed), ..Tally::default() }
     }
+}
+
+/// The address and the size, as the timed loop packs them.
+fn block_in([address, sizes]: &TimedCell) -> (u64, u64) {
+    (address.load(Relaxed), sizes.load(Relaxed) & u64::MAX >> 6)
 }
 
 /// How long `work` takes, less any time in which this thread was ready and something else had its processor.

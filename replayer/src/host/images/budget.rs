@@ -51,6 +51,10 @@ impl Budget {
     fn spend_on_rarer(&mut self, usage: &mut Usage, checked: &Checked) -> Result<(), Error> {
         let Checked { event, number, live_bytes, .. } = *checked;
         let refuse = |cause| Err(Error::Limit(format!("event {number}: {cause}")));
+        if number == 0 {
+            // The lab has added it, to tell the time.
+            return Ok(());
+        }
         usage.running = Some(event.thread);
         self.threads += usize::from(usage.threads.insert(event.thread));
         if self.threads > THREADS_AT_ONCE {

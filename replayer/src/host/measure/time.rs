@@ -5,11 +5,12 @@
 
 use std::time::Instant;
 
-use foldhash::HashMap;
-use lmatrace::{ProcessId, Reader, ThreadId};
+use lmatrace::{Reader, ThreadId};
 
-use super::benchmark::{Benchmark, Meter, Pause};
+use super::benchmark::Benchmark;
 use super::latency::{Latencies, classify};
+use super::pace::Marks;
+use super::round::{Meter, Pause};
 use crate::protocol::timing::{PARTS, TimedCalls, part};
 
 /// One subject's samples, from all its passes.
@@ -46,7 +47,7 @@ impl Benchmark {
             timings.iter_mut().for_each(|subject| subject.passes.push(parts));
         }
         let (start, first_tick) = (Instant::now(), lma_sys::ticks());
-        self.run(trace, TimeMeter { timed_calls, timings, processes: HashMap::default() })?;
+        self.run(trace, &Marks::default(), TimeMeter { timed_calls, timings })?;
         if timed_calls != TimedCalls::None {
             let nanos_per_tick = start.elapsed().as_nanos() as f64 / lma_sys::ticks().wrapping_sub(first_tick) as f64;
             timings.iter_mut().for_each(|subject| subject.latencies.end_repetition(nanos_per_tick));
@@ -58,7 +59,6 @@ impl Benchmark {
 struct TimeMeter<'a> {
     timed_calls: TimedCalls,
     timings: &'a mut [Timings],
-    processes: HashMap<ProcessId, Process>,
 }
 
 #[derive(Default)]
@@ -71,18 +71,22 @@ struct Process {
 }
 
 impl Meter for TimeMeter<'_> {
-    fn timed_calls(&self) -> TimedCalls {
-        self.timed_calls
+    type State = Process;
+
+    fn timed_calls(&self) -> Option<TimedCalls> {
+        Some(self.timed_calls)
     }
 
-    fn read(&mut self, pause: &Pause<'_>) {
-        let process = self.processes.entry(pause.process).or_default();
+    fn read(&mut self, process: &mut Process, pause: &mut Pause<'_>) {
         let part = part(pause.process, process.batches);
         process.batches += 1;
-        process.busy_nanos.resize(pause.workers.len(), 0);
+        process.busy_nanos.resize(self.timings.len(), 0);
         // Even a batch whose calls are not timed is classified, since later batches need to know who allocated its blocks.
-        let operations =
-            if self.timed_calls == TimedCalls::None { Vec::new() } else { classify(pause.batch, &mut process.owners) };
+        let operations = if self.timed_calls == TimedCalls::None {
+            Vec::new()
+        } else {
+            classify(pause.batch(), &mut process.owners)
+        };
         for (subject, worker) in pause.subjects() {
             let before = std::mem::replace(&mut process.busy_nanos[subject], worker.tally.busy_nanos);
             let Timings { passes, latencies } = &mut self.timings[subject];
@@ -91,9 +95,6 @@ impl Meter for TimeMeter<'_> {
             } else if let Some(seconds) = passes.last_mut().and_then(|parts| parts[part].as_mut()) {
                 *seconds += worker.tally.busy_nanos.saturating_sub(before) as f64 / 1e9 * pause.weight;
             }
-        }
-        if pause.is_last {
-            self.processes.remove(&pause.process);
         }
     }
 }

@@ -231,12 +231,6 @@ impl Supervisor {
         &self.spawner.shared().call_times
     }
 
-    /// Empty for a worker that is gone.
-    pub fn proc_file(&self, name: &str) -> String {
-        let bytes = self.pid.and_then(|pid| std::fs::read(format!("/proc/{}/{name}", pid.as_raw_pid())).ok());
-        String::from_utf8_lossy(&bytes.unwrap_or_default()).into_owned()
-    }
-
     /// Whether the worker has wanted a processor, and hardly had one since it had used `nanos` of them.
     fn is_starved(&self, nanos: &mut u64) -> bool {
         let (mut used, mut wants_to_run) = (0u64, false);

@@ -90,7 +90,7 @@ impl<'a> Interpreter<'a> {
                     self.checker.seen.novelty.get_or_init(new).cycle.store(self.detail().event, Relaxed);
                 }
                 Action::Graph => unreachable!("an allocator is never given a collector's trace"),
-                Action::Nothing => {}
+                Action::Nothing | Action::FillLimit | Action::Fill | Action::Survey => {}
             }
             self.index += 1;
         }

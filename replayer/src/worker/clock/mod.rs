@@ -8,6 +8,5 @@ mod own_threads;
 mod time;
 
 pub use functions::{interpose, syscall};
-pub use own_threads::advance;
-#[expect(unused)]
-pub use {own_threads::while_calling, time::stop};
+pub use own_threads::{advance, while_calling};
+pub use time::stop;

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use lmatrace::ProcessId;
+use lma_replayer::measure::{Extent, MemoryPlan};
+use lmatrace::{ProcessId, ProcessSummary};
+use std::time::Duration;
 
 use crate::workload::{PAGE, Workload};
 
@@ -18,6 +20,26 @@ const FEWEST_PROCESSES: u64 = 16;
 const WORK_PER_PROCESS: u64 = 50_000;
 /// What an allocator's first calls in a fresh process cost, in the units of [`Workload::work`].
 const STARTING_WORK: u64 = 2000;
+
+/// At how many even steps a process's memory is read.
+const STEPS: u32 = 160;
+
+/// For the whole program. With a `fill_limit` of 0, no block is written to.
+pub fn of(workload: &Workload, fill_limit: u64) -> Extent {
+    let fills = workload.fills.iter().filter(|_| fill_limit > 0);
+    Extent {
+        fill_limit,
+        fills: fills.map(|(&process, fills)| (process, fills.exceptions(fill_limit))).collect(),
+        processes: sample(&workload.work, workload.largest_process().process),
+        duration: workload.duration,
+        ..Extent::default()
+    }
+}
+
+pub fn following(process: &ProcessSummary, idle: Duration) -> MemoryPlan {
+    let ProcessSummary { process, calls, peak_live_bytes, .. } = *process;
+    MemoryPlan { process, calls, peak_live_bytes, steps: STEPS, idle }
+}
 
 /// What a trace's samples say about the peak of its largest process, as far as that fits in `memory`.
 pub fn sampled_resident(workload: &Workload, memory: u64) -> Option<u64> {
@@ -47,7 +69,7 @@ pub fn fill_limit(workload: &Workload, resident: Option<u64>, memory: u64) -> u6
 ///
 /// Each needs a fresh worker for each candidate in each round, which costs far more than a few calls do. So small
 /// processes are sampled, with a probability in proportion to their work. `kept` is always among them.
-pub fn sample(work: &BTreeMap<ProcessId, u64>, kept: ProcessId) -> BTreeMap<ProcessId, f64> {
+fn sample(work: &BTreeMap<ProcessId, u64>, kept: ProcessId) -> BTreeMap<ProcessId, f64> {
     let wanted = FEWEST_PROCESSES + work.values().sum::<u64>() / WORK_PER_PROCESS;
     let sizes = work.iter().map(|(&process, work)| (process, (work + STARTING_WORK) as f64));
     let step =
