@@ -84,7 +84,7 @@ pub fn resolve(text: &str) -> Result<Candidate, candidate::Error> {
 
 /// The files behind `-a TEXT`, which no output may replace.
 pub fn files(text: &str, candidate: &Candidate) -> Vec<PathBuf> {
-    let sources = candidate.sources.iter().flat_map(|it| it.files.iter().map(|file| it.directory.join(file)));
+    let sources = candidate.sources.iter().flat_map(candidate::Sources::files);
     let named = registry::find(text).is_none().then(|| text.into());
     sources.chain(named).chain(candidate.drop_in.clone()).chain([candidate.plain_library().into()]).collect()
 }

@@ -11,7 +11,7 @@ use lma_replayer::candidate::Tool;
 use crate::{candidate, cases, terminal};
 
 /// Where results go unless the user says otherwise.
-pub const OUT: &str = "lma-out";
+pub use lma_replayer::candidate::OUT;
 
 /// Keep findings as regressions, and replay them
 #[derive(clap::Args)]

@@ -195,7 +195,11 @@ impl Draft {
 
     fn on_sources(&self, candidate: &Candidate, work: Work) -> Work {
         let status = if self.plan.campaign.needs_sources { Status::Blocked } else { Status::Unsupported };
-        if candidate.sources.is_some() { work } else { Work::Skip(status, "it needs a manifest with `sources`".into()) }
+        if candidate.sources.is_some() {
+            work
+        } else {
+            Work::Skip(status, "it needs a manifest with `sources` or a build".into())
+        }
     }
 
     fn add(&mut self, id: impl Into<String>, work: Work) {

@@ -43,13 +43,15 @@ impl Candidate {
         let own_library = self.sources.as_ref().map_or(Ok(self.library.clone()), |it| it.build(Variant::Plain))?;
         let exports = elf::exports(&own_library).map_err(|cause| Error::in_file(&own_library, cause))?;
         let source = cache::store("driver.c", self.driver_in_c())?;
-        let built = match &self.sources {
+        // The driver is C, which cannot be built into a crate.
+        let sources = self.sources.as_ref().filter(|sources| !sources.is_crate());
+        let built = match sources {
             Some(sources) => self.link_with_sources(source, sources),
             None => self.link_with_library(source),
         };
         let library = built.map_err(|cause| Error::Blocked(format!("no static binding for {}: {cause}", self.name)))?;
         let driver = Driver { audit: audit_file(&library, &exports)?, library };
-        let library = if self.sources.is_some() { driver.library.clone() } else { self.library };
+        let library = if sources.is_some() { driver.library.clone() } else { self.library };
         Ok(Self { library, driver: Some(driver), ..self })
     }
 
@@ -105,10 +107,8 @@ impl Candidate {
         let identity = [format!("{compile:?}").into_bytes(), run(cc().arg("--version"))?.stdout].concat();
         let object = cache::make("driver.o", identity, |path| run(compile.arg("-o").arg(path)).map(drop))?;
 
-        let mut sources = sources.clone();
         let flags = ["-w", "-Wl,-Bsymbolic", "-Xlinker", &object.to_string_lossy()].map(str::to_owned);
-        sources.cflags.extend(flags.into_iter().chain(sees_tables.iter().map(|&flag| flag.into())));
-        sources.build(Variant::Plain)
+        sources.build_with(&Vec::from_iter(flags.into_iter().chain(sees_tables.iter().map(|&flag| flag.into()))))
     }
 
     fn link_with_library(&self, source: PathBuf) -> Result<PathBuf, Error> {

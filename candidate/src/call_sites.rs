@@ -50,7 +50,7 @@ fn find(library: &Path) -> Option<Vec<CallSite>> {
 
 /// Such inlined code, `std::atomic` for example, differs between compilers. Its caller is named instead.
 fn is_in_system_header(frame: &SourceFrame) -> bool {
-    let folders = ["/usr/include/", "/include/c++/", "/lib/gcc/", "/lib/clang/"];
+    let folders = ["/usr/include/", "/include/c++/", "/lib/gcc/", "/lib/clang/", "/rustc/", "/lib/rustlib/"];
     frame.file.as_ref().is_some_and(|file| folders.iter().any(|folder| file.contains(folder)))
 }
 

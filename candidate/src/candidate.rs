@@ -131,7 +131,9 @@ impl Candidate {
         let (mut candidate, runtime) = match tool {
             Tool::Valgrind => (self, None),
             sanitizer => {
-                (self.variant(Variant::Sanitized(sanitizer)).expect("it has sources")?, Some(sanitizer.runtime()?))
+                let (built, sources) =
+                    self.variant(Variant::Sanitized(sanitizer)).zip(self.sources).expect("it has sources");
+                (built?, Some(sanitizer.runtime(|| sources.compiler())?))
             }
         };
         // The detector's own memory and threads would be taken for the candidate's.

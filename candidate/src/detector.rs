@@ -6,7 +6,7 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::toolchain::{Packages, cc, run};
+use crate::toolchain::{Packages, run};
 
 /// How a worker exits when its detector fires.
 pub const EXIT_CODE: i32 = 86;
@@ -48,12 +48,12 @@ pub struct Detector {
 
 impl Tool {
     /// The compiler knows where its own runtime is. Clang has one name for it on Fedora and another elsewhere.
-    pub(crate) fn runtime(self) -> Result<PathBuf, Error> {
+    pub(crate) fn runtime(self, compiler: impl Fn() -> Command) -> Result<PathBuf, Error> {
         let tool = self;
         let clang = if tool == Tool::Ubsan { "ubsan_standalone".into() } else { tool.to_string() };
         let gcc = format!("lib{tool}");
         for name in [format!("libclang_rt.{clang}.so"), format!("libclang_rt.{clang}-x86_64.so"), format!("{gcc}.so")] {
-            let found = run(cc().arg(format!("-print-file-name={name}")))?.stdout;
+            let found = run(compiler().arg(format!("-print-file-name={name}")))?.stdout;
             let path = PathBuf::from(String::from_utf8_lossy(&found).trim_end());
             let path = linker_script_input(&path, &name).unwrap_or(path);
             if path.is_absolute() && path.is_file() {

@@ -28,7 +28,7 @@ impl Candidate {
     pub fn fixture(tool: Tool) -> Result<Self, Error> {
         let file = cache::store("fixture.c", include_str!("../runtime/fixture.c"))?;
         let cflags = vec![format!("-DFOR_{}", tool.to_string().to_uppercase()), "-fno-builtin".into()];
-        let sources = Sources { directory: "/".into(), files: vec![file], cflags };
+        let sources = Sources::of_file(file, cflags);
         let plain = Self::from_library(&sources.build(Variant::Plain)?)?;
         Self { sources: Some(sources), is_guessed: false, ..plain }.under(tool)
     }

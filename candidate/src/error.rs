@@ -13,6 +13,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Says which file the user has to mend.
+    pub(crate) fn about(self, path: &Path) -> Self {
+        if let Error::BadInput(cause) = self { Self::in_file(path, cause) } else { self }
+    }
+
     pub(crate) fn in_file(path: &Path, cause: impl std::fmt::Display) -> Self {
         Error::BadInput(format!("{}: {}", path.display(), cause.to_string().trim_end()))
     }

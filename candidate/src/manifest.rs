@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::discovery::Given;
+use crate::sources::{Cargo, Cmake, CompileCommands, Project};
 use crate::{Api, Candidate, Contract, Error, Function, Sources, Strategy, Variant, cache, locate};
 
 #[derive(serde::Deserialize)]
@@ -17,6 +18,12 @@ struct Manifest {
     sources: Vec<PathBuf>,
     #[serde(default)]
     cflags: Vec<String>,
+    #[serde(default, deserialize_with = "crate::path_or_table::deserialize")]
+    cargo: Option<Cargo>,
+    #[serde(default, deserialize_with = "crate::path_or_table::deserialize")]
+    cmake: Option<Cmake>,
+    #[serde(default, deserialize_with = "crate::path_or_table::deserialize")]
+    compile_commands: Option<CompileCommands>,
     prefix: Option<String>,
     #[serde(default, deserialize_with = "crate::any_case::deserialize")]
     strategy: Option<Strategy>,
@@ -56,6 +63,57 @@ impl Manifest {
         manifest.name = manifest.name.map(|name| name.trim().to_owned()).filter(|name| !name.is_empty());
         Ok(manifest)
     }
+
+    fn sources(&mut self, directory: &Path) -> Result<Option<Sources>, Error> {
+        let projects = [
+            self.cargo.take().map(Project::Cargo),
+            self.cmake.take().map(Project::Cmake),
+            self.compile_commands.take().map(Project::CompileCommands),
+        ];
+        let mut projects = projects.into_iter().flatten();
+        let (project, mut cflags) = (projects.next(), self.cflags.clone());
+        if projects.next().is_some() {
+            return Err(Error::BadInput("it can have only one of `cargo`, `cmake` and `compile_commands`".into()));
+        }
+        let may_be_port = self.api.map_or(self.prefix.is_none(), |api| matches!(api, Api::Port | Api::Collector));
+        match project {
+            None if self.sources.is_empty() => return Ok(None),
+            Some(Project::Cargo(_)) if self.sources.is_empty() && cflags.is_empty() => {}
+            Some(Project::Cargo(_)) => {
+                return Err(Error::BadInput("`sources` and `cflags` do not go with `cargo`".into()));
+            }
+            _ if may_be_port => {
+                let header = cache::store("lma_port.h", lma_port::C_HEADER)?;
+                cflags.push(format!("-I{}", header.with_file_name("").display()));
+            }
+            _ => {}
+        }
+        Ok(Some(Sources::new(directory, self.sources.clone(), cflags, project)))
+    }
+}
+
+/// The first library of the build that has the functions of an allocator. One that does not compile ends the search,
+/// since the next would otherwise be tested in its place.
+fn built(sources: Sources, manifest: &Path, given: &Given<'_>) -> Result<Candidate, Error> {
+    let (is_open, mut first_error) = (sources.target().is_none(), None);
+    for sources in sources.choices()? {
+        let library = sources.build(Variant::Plain)?;
+        match Candidate::from_build(&library, manifest, given) {
+            Ok(found) => {
+                let chosen = sources.target().filter(|_| is_open).map(|target| format!("took the target {target}"));
+                let notes = [chosen, found.discovered].into_iter().flatten();
+                let discovered = notes.reduce(|first, second| format!("{first}; {second}"));
+                return Ok(Candidate { sources: Some(sources), discovered, ..found });
+            }
+            Err(_) if sources.is_crate() && lma_sys::elf::exports(&library).is_ok_and(|all| all.is_empty()) => {
+                let cause = "the crate does not call `lma_port::export!`; turn on the feature that does, or make the \
+                             call in `cargo.export`, which `lma-lab init` writes";
+                return Err(Error::in_file(manifest, cause));
+            }
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
+    }
+    Err(first_error.expect("there is at least one choice"))
 }
 
 fn is_variable(name: &str) -> bool {
@@ -85,26 +143,29 @@ pub fn load(path: &Path) -> Result<Candidate, Error> {
     let absolute = std::path::absolute(path).map_err(|cause| Error::in_file(path, cause))?;
     let directory = absolute.parent().expect("a file has a directory");
 
-    let may_be_port = manifest.api.map_or(manifest.prefix.is_none(), |api| matches!(api, Api::Port | Api::Collector));
-    if may_be_port && !manifest.sources.is_empty() {
-        let header = cache::store("lma_port.h", lma_port::C_HEADER)?;
-        manifest.cflags.push(format!("-I{}", header.with_file_name("").display()));
-    }
-    let sources = (!manifest.sources.is_empty()).then(|| Sources {
-        directory: directory.into(),
-        files: manifest.sources,
-        cflags: manifest.cflags,
-    });
+    let sources = manifest.sources(directory).map_err(|cause| cause.about(path))?;
     let given = Given {
         api: manifest.api.or(manifest.prefix.as_ref().map(|_| Api::Malloc)),
         prefix: manifest.prefix.as_deref(),
         strategy: manifest.strategy.unwrap_or_default(),
         functions: &manifest.function,
     };
-    let found = match (manifest.library.as_ref().map(|library| locate::beside(directory, library)), &sources) {
-        (Some(library), _) => Candidate::from_build(&library, &library, &given)?,
-        (None, Some(sources)) => Candidate::from_build(&sources.build(Variant::Plain)?, path, &given)?,
-        (None, None) => return Err(Error::in_file(path, "it needs `library` or `sources`")),
+    let found = match (manifest.library.as_ref().map(|library| locate::beside(directory, library)), sources) {
+        (Some(library), None) => Candidate::from_build(&library, &library, &given)?,
+        (Some(library), Some(sources)) if sources.project().is_none() => {
+            Candidate { sources: Some(sources), ..Candidate::from_build(&library, &library, &given)? }
+        }
+        (Some(library), Some(sources)) => Candidate {
+            sources: built(sources, path, &given)?.sources,
+            ..Candidate::from_build(&library, &library, &given)?
+        },
+        (None, Some(sources)) => built(sources, path, &given)?,
+        (None, None) => {
+            return Err(Error::in_file(
+                path,
+                "it needs `library` or `sources`, or one of `cargo`, `cmake` and `compile_commands`",
+            ));
+        }
     };
     for (key, is_given, api) in [
         ("prefix", manifest.prefix.is_some(), Api::Malloc),
@@ -118,7 +179,6 @@ pub fn load(path: &Path) -> Result<Candidate, Error> {
         manifest.contract.within(found.contract.collector.clone()).map_err(|cause| Error::in_file(path, cause))?;
     Ok(Candidate {
         name: manifest.name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned()),
-        sources,
         env: manifest.env,
         vary: manifest.vary,
         contract: found

@@ -1,6 +1,6 @@
 //! Runs the user's compilers.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::process::{Command, Output};
@@ -39,15 +39,40 @@ impl std::fmt::Display for Packages<'_> {
     }
 }
 
+/// The program and its arguments.
+pub(crate) fn words(command: &Command) -> Vec<OsString> {
+    [command.get_program()].into_iter().chain(command.get_args()).map(Into::into).collect()
+}
+
 /// Fails unless the compiler succeeds.
 pub(crate) fn run(compiler: &mut Command) -> Result<Output, Error> {
-    tracing::debug!(program = ?compiler.get_program(), arguments = ?compiler.get_args().collect::<Vec<_>>(), "compiling");
-    let output = compiler.output().map_err(|cause| {
-        let remedy = Packages("build-essential", "gcc-c++", "gcc");
-        Error::Blocked(format!("cannot run the compiler {}: {cause}; {remedy}", compiler.get_program().display()))
+    run_or(compiler, &Packages("build-essential", "gcc-c++", "gcc"))
+}
+
+/// The same for any tool of a build. `remedy` says how to install it.
+pub(crate) fn run_or(tool: &mut Command, remedy: &dyn std::fmt::Display) -> Result<Output, Error> {
+    tracing::debug!(program = ?tool.get_program(), arguments = ?tool.get_args().collect::<Vec<_>>(), "compiling");
+    if let Some(folder) = tool.get_current_dir().filter(|folder| !folder.is_dir()) {
+        return Err(Error::in_file(folder, "the build is to run in this folder, which does not exist"));
+    }
+    let output = tool.output().map_err(|cause| {
+        Error::Blocked(format!("cannot run the compiler {}: {cause}; {remedy}", tool.get_program().display()))
     })?;
     if output.status.success() {
         return Ok(output);
     }
-    Err(Error::BadInput(format!("the sources do not build:\n{}", String::from_utf8_lossy(&output.stderr).trim_end())))
+    // Ninja passes a compiler's errors on through standard output.
+    let is_ninja = output.stdout.windows(7).any(|text| text == b"FAILED:");
+    let words = String::from_utf8_lossy(if is_ninja { &output.stdout } else { &output.stderr });
+    Err(Error::BadInput(format!("the sources do not build:\n{}", words.trim_end())))
+}
+
+/// The command and its warnings.
+pub(crate) fn log(command: &Command, output: &Output) -> String {
+    format!("{command:?}\n{}", String::from_utf8_lossy(&output.stderr))
+}
+
+/// Runs the compiler, and gives its log.
+pub(crate) fn logged(compiler: &mut Command) -> Result<String, Error> {
+    run(compiler).map(|output| log(compiler, &output))
 }

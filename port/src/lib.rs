@@ -14,6 +14,16 @@ use core::ffi::c_int;
 
 pub const C_HEADER: &str = include_str!("../include/lma_port.h");
 
+/// The files of this crate, which the lab builds a user's crate against.
+#[doc(hidden)]
+pub const CRATE: &[(&str, &str)] = &[
+    ("include/lma_port.h", C_HEADER),
+    ("src/collector.rs", include_str!("collector.rs")),
+    ("src/global.rs", include_str!("global.rs")),
+    ("src/lib.rs", include_str!("lib.rs")),
+    ("src/recorded.rs", include_str!("recorded.rs")),
+];
+
 pub const VERSION: u32 = 1;
 
 pub const OK: c_int = 0;

@@ -1,8 +1,9 @@
-//! Which lines, functions and branches of the candidate's sources the suite reaches, by gcov.
+//! Which lines, functions and branches of the candidate's sources the suite reaches. For C and C++, gcov says.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use lma_replayer::candidate::blocks::{self, Part, PartKind};
 use lma_replayer::candidate::{Error, Sources, Variant};
 use lma_replayer::{Status, Verdict};
 use serde::Deserialize;
@@ -16,6 +17,7 @@ use crate::result::{Coverage, Figures, Reach, Share, totals};
 /// What `gcov --json-format` prints for one object file.
 #[derive(Deserialize)]
 struct Unit {
+    current_working_directory: PathBuf,
     files: Vec<File>,
 }
 
@@ -58,7 +60,7 @@ impl Runner<'_> {
         let (sources, scratch) = (self.sources()?.clone(), tempfile::tempdir()?);
         let library = scratch.path().join("counting.so");
         files::write(&task.folder.join("build.log"), sources.build_at(&library, Variant::Gcov)?)?;
-        let mut candidate = self.candidate().with_build(library, Variant::Gcov);
+        let mut candidate = self.candidate().with_build(library.clone(), Variant::Gcov);
         // Repeating a steady cycle is the business of its own case.
         candidate.contract.reclaims = false;
         let counting = self.replayer_for(candidate);
@@ -73,7 +75,12 @@ impl Runner<'_> {
             return Ok(result);
         }
 
-        let coverage = tabulate(read_counts(scratch.path(), &sources)?, &sources);
+        let marks = match sources.is_crate() {
+            true => marks_of_crate(&library, &sources),
+            false => marks_of_units(read_counts(scratch.path(), &sources)?, &sources),
+        };
+        let coverage: Coverage =
+            marks.into_iter().map(|(path, it)| (path.to_string_lossy().into(), it.reach())).collect();
         let [lines, functions, branches] = totals(&coverage);
         let parts = [
             ("lines", lines, least.lines),
@@ -83,7 +90,7 @@ impl Runner<'_> {
         let missed = parts.iter().filter(|(_, share, least)| share.percent() < *least);
         let missed: Vec<_> = missed.map(|(name, _, least)| format!("under {least}% of the {name}")).collect();
         if result.has_passed() && lines.reached == 0 {
-            return Ok(CaseResult::of(Status::Blocked, "gcov counted no line of the sources"));
+            return Ok(CaseResult::of(Status::Blocked, "no line of the sources was counted"));
         }
         if !missed.is_empty() {
             let reasons: Vec<_> = missed.into_iter().chain(result.verdict.reason).collect();
@@ -100,7 +107,7 @@ fn read_counts(objects: &Path, sources: &Sources) -> Result<Vec<Unit>, Error> {
     };
     let mut gcov = machine::gcov();
     gcov.args(["--json-format", "--stdout", "--branch-probabilities"]).current_dir(objects);
-    let output = gcov.args((0..sources.files.len()).map(|index| format!("{index}.o"))).output();
+    let output = gcov.args((0..sources.files().len()).map(|index| format!("{index}.o"))).output();
     let output = output.map_err(|cause| blocked(&cause))?;
     let complaints = String::from_utf8_lossy(&output.stderr);
     // It only warns of counts in another compiler's format, and then reads them wrongly.
@@ -111,12 +118,27 @@ fn read_counts(objects: &Path, sources: &Sources) -> Result<Vec<Unit>, Error> {
     units.collect::<Result<_, _>>().map_err(|cause| blocked(&cause))
 }
 
-fn tabulate(units: Vec<Unit>, sources: &Sources) -> Coverage {
-    let real = |path: &Path| sources.directory.join(path).canonicalize().unwrap_or(path.into());
-    let listed: Vec<_> = sources.files.iter().map(|file| real(file)).collect();
+fn marks_of_crate(library: &Path, sources: &Sources) -> BTreeMap<PathBuf, Marks> {
+    let mut files = BTreeMap::<PathBuf, Marks>::new();
+    for Part { file, line, kind, is_reached } in blocks::parts(library, &sources.root()).unwrap_or_default() {
+        let marks = files.entry(file).or_default();
+        *match kind {
+            PartKind::Line => marks.lines.entry(line).or_default(),
+            PartKind::Branch(index) => marks.branches.entry((line, index)).or_default(),
+            PartKind::Function(name) => marks.functions.entry(name).or_default(),
+        } |= is_reached;
+    }
+    files.into_iter().map(|(file, marks)| (sources.name_of(&file), marks)).collect()
+}
+
+fn marks_of_units(units: Vec<Unit>, sources: &Sources) -> BTreeMap<PathBuf, Marks> {
+    let listed: Vec<_> = sources.files().iter().map(|file| sources.name_of(file)).collect();
     let mut marks = BTreeMap::<PathBuf, Marks>::new();
-    for File { file, lines, functions } in units.into_iter().flat_map(|unit| unit.files) {
-        let path = real(&file);
+    let files = units.into_iter().flat_map(|Unit { current_working_directory, files }| {
+        files.into_iter().map(move |it| File { file: current_working_directory.join(&it.file), ..it })
+    });
+    for File { file, lines, functions } in files {
+        let path = sources.name_of(&file);
         // The inline functions of the system's headers are not the candidate's.
         if ["/usr/include", "/usr/lib"].iter().any(|system| path.starts_with(system)) && !listed.contains(&path) {
             continue;
@@ -132,9 +154,7 @@ fn tabulate(units: Vec<Unit>, sources: &Sources) -> Coverage {
             *marks.functions.entry(function.demangled_name).or_default() |= function.execution_count > 0.0;
         }
     }
-    let home = real(Path::new("."));
-    let name = |path: &Path| path.strip_prefix(&home).unwrap_or(path).to_string_lossy().into_owned();
-    marks.into_iter().map(|(path, marks)| (name(&path), marks.reach())).collect()
+    marks
 }
 
 fn share<K>(marks: &BTreeMap<K, bool>) -> Share {

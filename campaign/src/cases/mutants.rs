@@ -1,4 +1,4 @@
-//! The small changes that mutation testing makes to C and C++ text.
+//! The small changes that mutation testing makes to C, C++ and Rust text.
 
 use std::ops::Range;
 
@@ -45,13 +45,17 @@ impl Mutant {
 }
 
 /// Each operator changed, and each line that is a call or an assignment dropped.
-pub fn of(text: &[u8]) -> Vec<Mutant> {
+///
+/// In a language that `has_generics`, an angle bracket counts as an operator only after a space.
+pub fn of(text: &[u8], has_generics: bool) -> Vec<Mutant> {
     let code = code_only(text);
     let (mut mutants, mut at) = (Vec::new(), 0);
     while at < code.len() {
         let found = OPERATORS.iter().find(|(operator, _)| code[at..].starts_with(operator));
         let (length, replacement) = found.map_or((1, ""), |&(operator, replacement)| (operator.len(), replacement));
-        mutants.extend((!replacement.is_empty()).then_some(Mutant { place: at..at + length, replacement }));
+        let is_bracket = has_generics && code[at..].starts_with(['<', '>']) && !code[..at].ends_with(' ');
+        mutants
+            .extend((!replacement.is_empty() && !is_bracket).then_some(Mutant { place: at..at + length, replacement }));
         at += length;
     }
     let mut start = 0;
@@ -81,6 +85,8 @@ fn code_only(text: &[u8]) -> String {
         let skipped = match rest {
             [b'/', b'*', ..] => rest[2..].windows(2).position(|pair| pair == b"*/").map_or(rest.len(), |end| end + 4),
             [b'/', b'/', ..] | [b'#', ..] => length_through(rest, b'\n'),
+            // A lifetime, as in `&'a T`.
+            [b'\'', letter, next, ..] if letter.is_ascii_alphabetic() && *next != b'\'' => 1,
             [quote @ (b'"' | b'\''), ..] => length_through(rest, *quote),
             [byte, ..] if byte.is_ascii() => {
                 code.push(char::from(*byte));
@@ -112,7 +118,14 @@ mod tests {
             let mutated = String::from_utf8(mutant.apply(text.as_bytes())).unwrap();
             mutated.lines().nth(mutant.line(text.as_bytes()) - 1).unwrap().to_owned()
         };
-        let lines: Vec<_> = super::of(text.as_bytes()).iter().map(changed).collect();
+        let lines: Vec<_> = super::of(text.as_bytes(), false).iter().map(changed).collect();
         assert_eq!(lines, ["/* é < b */ int n = p->n >> '+';", "  ; // a - b"]);
+    }
+
+    #[test]
+    fn generics_and_lifetimes_are_no_operators() {
+        let text = b"fn f<'a>(v: &'a Vec<Box<u8>>) -> bool { v.len() < 2 }";
+        let mutated: Vec<_> = super::of(text, true).iter().map(|mutant| mutant.apply(text)).collect();
+        assert_eq!(mutated, [b"fn f<'a>(v: &'a Vec<Box<u8>>) -> bool { v.len() <= 2 }"]);
     }
 }

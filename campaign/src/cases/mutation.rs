@@ -1,11 +1,9 @@
 //! Mutation testing: which small mistakes in the candidate's sources the suite would miss.
 
 use std::fs;
-use std::path::Path;
 
 use lma_fuzz::minimum;
-use lma_replayer::candidate::c_string;
-use lma_replayer::candidate::{Sources, Variant};
+use lma_replayer::candidate::Variant;
 use lma_replayer::{Options, Replayer, Status, Verdict};
 use lmatrace::Trace;
 
@@ -27,14 +25,10 @@ enum Fate {
 
 impl Runner<'_> {
     pub(super) fn mutation(&mut self, task: &Task<'_>, most: usize) -> anyhow::Result<CaseResult> {
-        let mut sources = self.sources()?.clone();
-        // Quick to build, and a change to code that is not compiled leaves the library the same to the byte.
-        sources.cflags.extend(["-O0", "-g0", "-w"].map(String::from));
-        let scratch = tempfile::tempdir()?;
-        let library = scratch.path().join("mutant.so");
-        let log = sources.build_at(&library, Variant::Plain)?;
-        files::write(&task.folder.join("build.log"), lma_fuzz::secrets::redact(&log, &self.candidate().env))?;
-        let original = fs::read(&library)?;
+        let (sources, scratch) = (self.sources()?.clone(), tempfile::tempdir()?);
+        let code = sources.editable(&scratch.path().canonicalize()?)?;
+        files::write(&task.folder.join("build.log"), lma_fuzz::secrets::redact(&code.log, &self.candidate().env))?;
+        let (library, original) = (&code.library, fs::read(&code.library)?);
         let replayer = || self.replayer_for(self.candidate().with_build(library.clone(), Variant::Plain));
         let options = &self.run.manifest.options;
         let patient = Options { timeout: options.timeout * SLOWDOWN, ..options.clone() };
@@ -43,10 +37,11 @@ impl Runner<'_> {
             return Ok(CaseResult::of(Status::Blocked, "the unchanged sources pass no trace"));
         }
 
-        let texts =
-            sources.files.iter().map(|file| fs::read(sources.directory.join(file))).collect::<Result<Vec<_>, _>>()?;
-        let of_file = |file: usize| mutants::of(&texts[file]).into_iter().map(move |mutant| (file, mutant));
-        let mut all: Vec<_> = (0..texts.len()).flat_map(of_file).collect();
+        let mut all = Vec::new();
+        for file in &code.files {
+            let has_generics = file.original.extension().is_none_or(|ending| ending != "c");
+            all.extend(mutants::of(&file.text, has_generics).into_iter().map(|mutant| (file, mutant)));
+        }
         fastrand::Rng::with_seed(task.case.seed).shuffle(&mut all);
         let mut tally = Mutants { possible: all.len(), ..Mutants::default() };
         let mut shortfall = None;
@@ -56,16 +51,16 @@ impl Runner<'_> {
                 shortfall = minimum::shortfall(&[(judged as u64, minimum::OF_A_KIND.min(most as u64), "mutants")]);
                 break;
             }
-            let (text, line) = (mutant.apply(&texts[file]), mutant.line(&texts[file]));
-            let is_built = with_file(&sources, file, &text, scratch.path())?.build_at(&library, Variant::Plain).is_ok();
-            let is_different = is_built && fs::read(&library)? != original;
+            let (text, line) = (mutant.apply(&file.text), mutant.line(&file.text));
+            let is_built = code.build_with(file, &text).is_ok();
+            let is_different = is_built && fs::read(library)? != original;
             match if is_different { judge(&replayer(), &patient, &mut suite)? } else { Fate::Invalid } {
                 Fate::Killed => tally.killed += 1,
                 Fate::Invalid => tally.invalid += 1,
                 Fate::Survived => tally.survivors.push(Survivor {
-                    file: sources.files[file].to_string_lossy().into(),
+                    file: sources.name_of(&file.original).to_string_lossy().into(),
                     line,
-                    original: line_of(&texts[file], line),
+                    original: line_of(&file.text, line),
                     mutated: line_of(&text, line),
                 }),
             }
@@ -95,19 +90,6 @@ impl Runner<'_> {
         }
         Ok(passing)
     }
-}
-
-/// The sources with a copy in place of one file. The user's own files are never written to.
-fn with_file(sources: &Sources, index: usize, text: &[u8], scratch: &Path) -> anyhow::Result<Sources> {
-    let original = sources.directory.join(&sources.files[index]);
-    let copy = scratch.join("source").join(original.file_name().unwrap_or_default());
-    let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
-    // Keeps `__FILE__` as it was.
-    files::write(&copy, [format!("#line 1 {}\n", c_string(&original.to_string_lossy())).as_bytes(), text].concat())?;
-    let mut mutated = sources.clone();
-    mutated.files[index] = copy;
-    mutated.cflags.insert(0, format!("-iquote{}", original.with_file_name("").display()));
-    Ok(mutated)
 }
 
 /// A mutant that is only slow, or only needs more memory than the run allows, has not been shown to be wrong.

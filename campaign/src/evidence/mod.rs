@@ -11,7 +11,6 @@ use std::time::SystemTime;
 use anyhow::{Context, bail, ensure};
 use lma_corpus::{Corpus, plain_name};
 use lma_fuzz::secrets::{WITHHELD, is_secret};
-use lma_replayer::candidate::Variant;
 use lma_replayer::{Candidate, Options};
 use lmatrace::Trace;
 use serde::{Deserialize, Serialize};
@@ -67,7 +66,7 @@ pub struct Run {
 impl Manifest {
     pub fn new(mut candidate: Candidate, options: Options, shards: u32, shard: Option<u32>) -> anyhow::Result<Self> {
         let build_id = candidate.build_id().with_context(|| candidate.library.display().to_string())?;
-        let sources_id = candidate.sources.as_ref().map(|sources| sources.fingerprint(Variant::Plain)).transpose()?;
+        let sources_id = candidate.sources.as_ref().map(|sources| sources.fingerprint()).transpose()?;
         let secret = candidate.env.iter_mut().filter(|(name, value)| is_secret(name, value));
         let secrets = secret.map(|(name, value)| (name.clone(), std::mem::replace(value, WITHHELD.into()))).collect();
         // These are settled when the run gets its folder.
@@ -182,7 +181,7 @@ impl Run {
         if !candidate.build_id().is_ok_and(|id| id == self.manifest.build_id) {
             candidate = self.library_copy();
         }
-        candidate.sources.take_if(|sources| sources.fingerprint(Variant::Plain).ok() != self.manifest.sources_id);
+        candidate.sources.take_if(|sources| sources.fingerprint().ok() != self.manifest.sources_id);
         for (name, value) in candidate.env.iter_mut().filter(|(_, value)| *value == WITHHELD) {
             *value = std::env::var(name).with_context(|| format!("set {name}, which the evidence withholds"))?;
         }

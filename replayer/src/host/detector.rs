@@ -13,7 +13,7 @@ use crate::{Options, Replayer};
 pub fn with_detector(candidate: Candidate, tool: Tool) -> Result<Candidate, Error> {
     let blocked = |cause: String| Error::Blocked(format!("{tool} cannot be used: {cause}"));
     if tool != Tool::Valgrind && candidate.sources.is_none() {
-        return Err(blocked("it needs a manifest with `sources`".into()));
+        return Err(blocked("it needs a manifest with `sources` or a build".into()));
     }
     if candidate.is_system()
         || elf::exports(&candidate.library).is_ok_and(|names| names.contains("gnu_get_libc_version"))

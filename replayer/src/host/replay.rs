@@ -167,7 +167,7 @@ impl Replayer {
                 Some(built) => built.map(Build::new).map_err(|cause| (Status::Blocked, cause.to_string())),
                 None => Err((
                     Status::Unsupported,
-                    "a controlled schedule needs a manifest with `sources`, and no detector".into(),
+                    "a controlled schedule needs a manifest with `sources` or a build, and no detector".into(),
                 )),
             }
         });
