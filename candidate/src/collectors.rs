@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 
-use lma_port::collector::{Collector, TABLE};
+use lma_port::collector::{Collector, RUNTIME_TABLE, Runtime, TABLE};
 use lma_sys::{Library, elf};
 
 use crate::{Api, Candidate, Promises};
@@ -15,12 +15,15 @@ type Link = unsafe extern "C" fn(Find, *mut c_void) -> *const c_char;
 unsafe extern "C" {
     safe static lma_boehm_table: Collector;
     safe static lma_lua_table: Collector;
+    safe static lma_boehm_runtime: Runtime;
+    safe static lma_lua_runtime: Runtime;
     fn lma_boehm_link(find: Find, library: *mut c_void) -> *const c_char;
     fn lma_lua_link(find: Find, library: *mut c_void) -> *const c_char;
 }
 
 struct Adapter {
     table: &'static Collector,
+    runtime: &'static Runtime,
     link: Link,
     source: &'static str,
 }
@@ -29,13 +32,23 @@ fn adapter(api: Api) -> Option<Adapter> {
     match api {
         Api::Boehm => Some(Adapter {
             table: &lma_boehm_table,
+            runtime: &lma_boehm_runtime,
             link: lma_boehm_link,
             source: include_str!("../collectors/boehm.c"),
         }),
         Api::Lua => Some(Adapter {
             table: &lma_lua_table,
+            runtime: &lma_lua_runtime,
             link: lma_lua_link,
-            source: concat!(include_str!("../collectors/lua_library.h"), include_str!("../collectors/lua.c")),
+            source: concat!(
+                include_str!("../collectors/lua/library.h"),
+                include_str!("../collectors/lua/memory.h"),
+                include_str!("../collectors/lua/code.h"),
+                include_str!("../collectors/lua/detours.h"),
+                include_str!("../collectors/lua/objects.h"),
+                include_str!("../collectors/lua/edges.h"),
+                include_str!("../collectors/lua/port.c")
+            ),
         }),
         _ => None,
     }
@@ -62,29 +75,36 @@ unsafe extern "C" fn find(library: *mut c_void, name: *const c_char) -> *mut c_v
 }
 
 impl Candidate {
-    /// The table of a collector that is loaded as `library`.
-    pub fn collector_table(&self, library: &mut Library) -> Result<&'static Collector, String> {
-        let Some(Adapter { table, link, .. }) = adapter(self.api) else {
-            // SAFETY: that is the type that the header gives the symbol.
-            return unsafe { library.required(TABLE) };
+    /// The tables of a collector that is loaded as `library`.
+    pub fn collector_table(&self, library: &mut Library) -> Result<(&'static Collector, &'static Runtime), String> {
+        let Some(Adapter { table, runtime, link, .. }) = adapter(self.api) else {
+            // SAFETY: those are the types that the header gives the symbols.
+            let (table, runtime) = unsafe { (library.required(TABLE)?, library.symbol::<&Runtime>(RUNTIME_TABLE)) };
+            return match runtime.unwrap_or(&Runtime::EMPTY) {
+                runtime if runtime.abi_version == lma_port::VERSION => Ok((table, runtime)),
+                _ => Err(format!("{RUNTIME_TABLE} must have abi_version {}", lma_port::VERSION)),
+            };
         };
         // SAFETY: the library outlives the call, and the result is null or a string literal.
         match unsafe { link(find, std::ptr::from_mut(library).cast()).as_ref().map(|name| CStr::from_ptr(name)) } {
             Some(missing) => Err(format!("{} does not define {}", self.library.display(), missing.to_string_lossy())),
-            None => Ok(table),
+            None => Ok((table, runtime)),
         }
     }
 
-    /// The same for a reproducer: C that defines `collector_table(find)`, where `find` looks a symbol up.
+    /// The same for a reproducer: C that defines `collector_table(find)` and `runtime_table(find)`, where `find` looks a symbol up.
     pub fn adapter_in_c(&self) -> Option<String> {
         let (api, _) = (self.api, self.contract.collector.as_ref()?);
         let table = match adapter(api) {
             Some(Adapter { source, .. }) => format!(
                 "{}{source}\nstatic void *find_with(void *find, const char *name) {{ return ((void *(*)(const char *))find)(name); }}\n\
-                 #define collector_table(find) (lma_{api}_link(find_with, find) ? NULL : &lma_{api}_table)\n",
+                 #define collector_table(find) (lma_{api}_link(find_with, find) ? NULL : &lma_{api}_table)\n\
+                 #define runtime_table(find) &lma_{api}_runtime\n",
                 include_str!("../collectors/link.h")
             ),
-            None => format!("#define collector_table(find) find(\"{TABLE}\")\n"),
+            None => format!(
+                "#define collector_table(find) find(\"{TABLE}\")\n#define runtime_table(find) find(\"{RUNTIME_TABLE}\")\n"
+            ),
         };
         let lines = lma_port::C_HEADER.split_inclusive('\n').chain(table.split_inclusive('\n'));
         Some(lines.filter(|line| !line.starts_with("#include \"")).collect())

@@ -24,6 +24,10 @@ pub enum Feature {
     Handles = port::HANDLES,
     RawData = port::RAW_DATA,
     Threads = port::THREADS,
+    Pressure = port::PRESSURE,
+    Ways = port::WAYS,
+    Tuning = port::TUNING,
+    Counted = port::COUNTED,
 }
 
 impl Feature {
@@ -43,6 +47,8 @@ impl Feature {
             Decoy { .. } => Some(Self::RawData),
             Collect { work: Work::Start | Work::Mark | Work::Finish, .. } => Some(Self::Incremental),
             Collect { work: Work::Minor, .. } => Some(Self::Generational),
+            Refuse { .. } => Some(Self::Pressure),
+            Tune { .. } => Some(Self::Tuning),
             _ => None,
         }
     }
@@ -62,6 +68,10 @@ impl Feature {
             Self::Handles => "takes an object by a handle",
             Self::RawData => "writes to an object's data",
             Self::Threads => "publishes an object",
+            Self::Pressure => "refuses the runtime memory",
+            Self::Ways => "chooses a way",
+            Self::Tuning => "sets a parameter of the collector",
+            Self::Counted => "relies on reference counts",
         }
     }
 }

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use lmatrace::graph::GraphOp;
 use lmatrace::{Concurrency, Op, Profile, Trace};
 use strum::{EnumCount, EnumIter, IntoEnumIterator};
 
@@ -16,6 +17,8 @@ const MOST_SKIPS: u32 = 40;
 pub const LONG_EVENTS: usize = 12_000;
 /// Races at a first call or a thread's start have one chance a run, so they need many short runs.
 const BRIEF_EVENTS: usize = 120;
+/// A collector's heap is walked after each step, so its traces are costly much sooner.
+const LONG_GRAPH_EVENTS: usize = 400;
 
 #[derive(Clone, Copy, Debug, EnumCount, EnumIter)]
 pub enum Class {
@@ -39,7 +42,7 @@ impl Class {
         let is_cycle = has(|event| matches!(event.op, Op::Snapshot));
         match trace.header.concurrency {
             // A collector's threads take turns, so they cost no more and have no races to find.
-            _ if trace.header.profile == Profile::Collector => Class::Plain,
+            _ if trace.header.profile == Profile::Collector => Class::of_collector(trace),
             _ if has(|event| event.op.injects()) => Class::Faults,
             // Only in contention traces does the main thread make calls.
             Concurrency::Controlled if has(|event| event.thread == 0 && event.op.is_call()) => Class::Contention,
@@ -51,6 +54,16 @@ impl Class {
             _ if is_threaded => Class::Threads,
             _ if trace.events.len() >= LONG_EVENTS => Class::Long,
             _ => Class::Plain,
+        }
+    }
+
+    fn of_collector(trace: &Trace) -> Self {
+        let always_collects =
+            |op| matches!(op, Op::Graph(GraphOp::Refuse { lasting: true, .. } | GraphOp::Tune { .. }));
+        match trace.events.len() {
+            _ if trace.ops().any(always_collects) => Class::Faults,
+            ..=LONG_GRAPH_EVENTS => Class::Plain,
+            _ => Class::Long,
         }
     }
 

@@ -114,8 +114,9 @@ pub fn explore(
     corpus: &Corpus,
     go_on: &(dyn Fn(u64) -> bool + Sync),
 ) -> anyhow::Result<Outcome> {
+    let is_collector = trace.header.profile == Profile::Collector;
     let is_for_collectors = matches!(strategy, Strategy::Interleavings { .. } | Strategy::StopTheWorld);
-    if is_for_collectors != (trace.header.profile == Profile::Collector) {
+    if is_for_collectors != is_collector && !matches!(strategy, Strategy::Faults) {
         let reason = format!("this search does not apply to a trace of the {} profile", trace.header.profile);
         return Ok(Outcome { status: Status::Unsupported, reason, runs: 0, findings: Vec::new() });
     }
@@ -131,6 +132,7 @@ pub fn explore(
         trace.repair();
     }
     let (is_complete, scope) = match strategy {
+        Strategy::Faults if is_collector => explorer.refusals(&trace)?,
         Strategy::Faults => explorer.faults(&trace)?,
         Strategy::Pct { depth, seed, runs } => {
             (explorer.pct(&trace, depth, seed, runs)?, format!("random schedules of depth {depth}"))
@@ -228,6 +230,21 @@ impl Explorer<'_> {
         })?;
         let kinds: Vec<_> = fired.iter().map(|(kind, count)| format!("{count} {kind}")).collect();
         Ok((is_complete, format!("every fault that could be made to fire ({})", kinds.join(", "))))
+    }
+
+    fn refusals(&mut self, trace: &Trace) -> anyhow::Result<(bool, String)> {
+        let mut fired = 0;
+        let is_complete = interleave::each_refusal(trace, &mut |trace| {
+            // A run that fails has no count, and may have failed for another reason, so later requests are not tried.
+            let has_fired = self.run(trace, None)?.map(|run| run.verdict.collector.is_some_and(|it| it.refusals > 0));
+            fired += u64::from(has_fired == Some(true));
+            Ok(has_fired)
+        })?;
+        if fired == 0 && is_complete {
+            let reason = "the runtime asked for no memory that could be refused";
+            self.obstacle = Some(Verdict::new(Status::Incomplete, Some(reason.into())));
+        }
+        Ok((is_complete, format!("every refusal of the runtime's requests for memory ({fired} fired)")))
     }
 
     fn pct(&mut self, trace: &Trace, depth: u32, seed: u64, runs: u64) -> anyhow::Result<bool> {

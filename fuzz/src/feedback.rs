@@ -36,9 +36,9 @@ pub fn record(trace: &Trace, run: &Observed, counters: &mut [u8]) {
     for call in &run.observations {
         if let Op::Graph(op) = call.op {
             // What came of a collector's step, or of an edit, after what kind of step.
-            let kind = if let GraphOp::Collect { work, .. } = op { 16 + work as usize } else { op.pack().verb.into() };
-            count((previous * 21 + kind) * 16 + call.address as usize % 16);
-            previous = kind.checked_sub(15).unwrap_or(previous);
+            let kind = if let GraphOp::Collect { work, .. } = op { 18 + work as usize } else { op.pack().verb.into() };
+            count((previous * 23 + kind) * 16 + call.address as usize % 16);
+            previous = kind.checked_sub(17).unwrap_or(previous);
             continue;
         }
         let old = call.op.object().filter(|_| call.op.is_call()).and_then(|object| live.remove(&object));

@@ -1,7 +1,7 @@
-//! Variants of one collector trace that differ in when the collector works.
+//! Variants of one collector trace that differ in when the collector works, or is short of memory.
 
 use lma_replayer::candidate::Promises;
-use lmatrace::graph::{GraphOp, Work};
+use lmatrace::graph::{GraphOp, Refusal, Work};
 use lmatrace::{Event, Op, Trace};
 
 fn work_of(event: &Event) -> Option<Work> {
@@ -64,4 +64,38 @@ pub fn each_interleaving(
         }
     }
     Ok(true)
+}
+
+/// Refuses each request for memory of each event in turn: once, twice, and for good. Then it refuses every request once.
+///
+/// `run` gives whether anything was refused, or `None` to end the search. Gives whether the search was complete.
+pub fn each_refusal(
+    trace: &Trace,
+    run: &mut impl FnMut(&Trace) -> anyhow::Result<Option<bool>>,
+) -> anyhow::Result<bool> {
+    let mut plain = settled(trace);
+    plain.events.retain(|event| !matches!(event.op, Op::Graph(GraphOp::Refuse { .. })));
+    let refuse = |trace: &mut Trace, place: usize, (skip, count, every), lasting| {
+        let op = Op::Graph(GraphOp::Refuse { refusal: Refusal { skip, count, every }, lasting });
+        trace.events.insert(place, Event { op, ..trace.events[place] });
+    };
+    for place in (0..plain.events.len()).filter(|&place| matches!(plain.events[place].op, Op::Graph(_))) {
+        'requests: for skip in 0.. {
+            for count in [1, 2, u16::MAX] {
+                let mut variant = plain.clone();
+                if count == u16::MAX && plain.events.get(place + 1).is_some_and(|it| matches!(it.op, Op::Graph(_))) {
+                    refuse(&mut variant, place + 1, (0, count, 1), true);
+                }
+                refuse(&mut variant, place, (skip, count, 1), false);
+                match run(&variant)? {
+                    None => return Ok(false),
+                    Some(false) => break 'requests,
+                    Some(true) => {}
+                }
+            }
+        }
+    }
+    let Some(first) = plain.events.iter().position(|event| matches!(event.op, Op::Graph(_))) else { return Ok(true) };
+    refuse(&mut plain, first, (0, u16::MAX, 2), true);
+    Ok(run(&plain)?.is_some())
 }

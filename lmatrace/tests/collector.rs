@@ -16,6 +16,16 @@ fn the_golden_files_pin_both_forms() {
 }
 
 #[test]
+fn ways_refusals_and_parameters_survive_both_forms() {
+    let lines = "new o1 slots=1 size=4294967295 form=255 rooted way=31;root o1 way=1;store o1 slot=0 target=o1 way=2;\
+                 finalizer o1 resurrects way=3;refuse;refuse skip=4294967295 count=65535 every=2 lasting;\
+                 tune parameter=255 value=7";
+    let trace = parse(&format!("profile collector; {lines}")).unwrap();
+    let text = String::from_utf8(Trace::from_bytes(&trace.to_bytes(Form::Binary)).unwrap().to_bytes(Form::Text));
+    assert!(text.as_ref().unwrap().contains(&lines.replace(';', "\nt0 ")), "{text:?}");
+}
+
+#[test]
 fn what_breaks_a_rule_is_refused_with_its_cause() {
     assert!(parse("new o1").unwrap_err().to_string().contains("needs `profile collector`"));
     for (lines, expected) in [
@@ -31,6 +41,8 @@ fn what_breaks_a_rule_is_refused_with_its_cause() {
         ("new o1 size=7; decoy o1 target=o1", "8 bytes"),
         ("new o1; t1 root o1 after=t0", "has not published"),
         ("new o1 slots=65536", "not a valid slots"),
+        ("new o1 way=32", "up to 31"),
+        ("refuse every=0", "at least 1"),
         ("collect", "minor or full is missing"),
     ] {
         let error = parse(&format!("profile collector; {lines}")).unwrap_err().to_string();

@@ -103,7 +103,12 @@ enum {
     LMA_PINS = 1 << 8,        /* pin, which may be null if nothing ever moves */
     LMA_HANDLES = 1 << 9,     /* find */
     LMA_RAW_DATA = 1 << 10,   /* the lab may write to an object's data */
-    LMA_THREADS = 1 << 11     /* calls may come from several threads; publish, attach and detach may be null */
+    LMA_THREADS = 1 << 11,    /* calls may come from several threads; publish, attach and detach may be null */
+    /* These need lma_port_runtime_v1. */
+    LMA_PRESSURE = 1 << 12,   /* it asks may_allocate before it takes memory for itself */
+    LMA_WAYS = 1 << 13,       /* set_way */
+    LMA_TUNING = 1 << 14,     /* tune */
+    LMA_COUNTED = 1 << 15     /* an object that nothing refers to is freed within the call that made it so, and once */
 };
 
 enum { LMA_START, LMA_MARK, LMA_FINISH, LMA_MINOR, LMA_FULL };
@@ -182,6 +187,39 @@ struct lma_port_collector {
     void (*detach)(void);
 };
 LMA_PORT_EXPORT const struct lma_port_collector lma_port_collector_v1;
+
+/* A collector that is part of a runtime may define lma_port_runtime_v1 as well.
+ *
+ * It may then collect, and tell the host so, in every call that changes the heap. Such a call leaves valid the
+ * references that the lab has retained, or all references if there is no retain. */
+struct lma_runtime_host {
+    /* 0 if this request for memory is to fail. A call that fails for that reason returns LMA_ENOMEM or null. It leaves
+     * its slots all as they were or all as they were to be, and changes nothing else. A finalizer that is due in such
+     * a call may be dropped. */
+    int (*may_allocate)(void);
+    /* One of the runtime's checks of itself has failed. */
+    void (*failed)(const char *what);
+    /* 0 in a replay that only measures, where costly checks should be left out. */
+    int is_checked;
+};
+
+/* Each function may be null unless a capability names it. */
+struct lma_port_runtime {
+    uint32_t abi_version;
+    /* Is called before the collector's own open. */
+    void (*open)(const struct lma_runtime_host *host);
+    /* Any number up to 31, by which the following calls of allocate, set_root, store and set_finalizer choose among the
+     * runtime's ways of doing the same thing. It starts as 0. */
+    void (*set_way)(uint8_t way);
+    /* Any numbers. Parameter 0 is how eagerly it collects of its own accord, and starts as 0. As after collect, no
+     * reference need stay valid. */
+    void (*tune)(uint8_t parameter, uint8_t value);
+    /* The lab retains each reference that it goes on using, except the one from allocate, which comes retained. That
+     * keeps the object alive. It releases them all before it next calls allocate, collect or tune. */
+    void (*retain)(lma_ref object);
+    void (*release)(lma_ref object);
+};
+LMA_PORT_EXPORT const struct lma_port_runtime lma_port_runtime_v1;
 
 #ifdef __cplusplus
 }

@@ -1,9 +1,10 @@
 //! The table of a garbage collector. `include/lma_port.h` documents each item.
 
-use core::ffi::{c_int, c_void};
+use core::ffi::{c_char, c_int, c_void};
 use core::ptr::NonNull;
 
 pub const TABLE: &str = "lma_port_collector_v1";
+pub const RUNTIME_TABLE: &str = "lma_port_runtime_v1";
 
 pub const INCREMENTAL: u32 = 1 << 0;
 pub const GENERATIONAL: u32 = 1 << 1;
@@ -17,6 +18,10 @@ pub const PINS: u32 = 1 << 8;
 pub const HANDLES: u32 = 1 << 9;
 pub const RAW_DATA: u32 = 1 << 10;
 pub const THREADS: u32 = 1 << 11;
+pub const PRESSURE: u32 = 1 << 12;
+pub const WAYS: u32 = 1 << 13;
+pub const TUNING: u32 = 1 << 14;
+pub const COUNTED: u32 = 1 << 15;
 
 pub const START: c_int = 0;
 pub const MARK: c_int = 1;
@@ -118,4 +123,27 @@ impl Collector {
         attach: None,
         detach: None,
     };
+}
+
+#[repr(C)]
+pub struct RuntimeHost {
+    pub may_allocate: extern "C" fn() -> c_int,
+    pub failed: unsafe extern "C" fn(*const c_char),
+    pub is_checked: c_int,
+}
+
+#[repr(C)]
+pub struct Runtime {
+    pub abi_version: u32,
+    pub open: Option<unsafe extern "C" fn(&'static RuntimeHost)>,
+    pub set_way: Option<unsafe extern "C" fn(u8)>,
+    pub tune: Option<unsafe extern "C" fn(u8, u8)>,
+    pub retain: Option<unsafe extern "C" fn(Ref)>,
+    pub release: Option<unsafe extern "C" fn(Ref)>,
+}
+
+impl Runtime {
+    /// A table without any function, to fill in.
+    pub const EMPTY: Self =
+        Self { abi_version: crate::VERSION, open: None, set_way: None, tune: None, retain: None, release: None };
 }

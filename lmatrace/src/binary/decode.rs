@@ -137,7 +137,7 @@ impl Decoder {
         let object = match verb {
             _ if self.failed => return Err(DecodeError::Prefix),
             Packed::NEW => self.creation().0,
-            Packed::COLLECT => NULL,
+            _ if !Packed::has_object(verb) => NULL,
             _ => self.reference()?,
         };
         let fields = self.number(DETAILS)?;

@@ -107,7 +107,7 @@ impl Encoder {
     fn push_graph(&mut self, Packed { verb, object, other, fields }: Packed) {
         match verb {
             Packed::NEW => self.creation(object, false),
-            Packed::COLLECT => {}
+            _ if !Packed::has_object(verb) => {}
             _ => self.reference(object),
         }
         self.detailed(code::GRAPH + verb, &[fields, (other != NULL).into()]);

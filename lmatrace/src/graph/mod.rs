@@ -18,6 +18,11 @@ pub const CLASS: Slot = Slot::MAX;
 pub const KEY: Slot = 0;
 pub const VALUE: Slot = 1;
 
+/// Chooses among a runtime's ways of doing one thing, such as through its C interface or through its bytecode. It has
+/// no meaning in the model, and 0 is the plainest.
+pub type Way = u8;
+pub const WAYS: Way = 32;
+
 /// The order of the variants gives their codes in the binary form.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, IntoStaticStr, EnumDiscriminants)]
 #[strum(serialize_all = "snake_case")]
@@ -30,6 +35,7 @@ pub enum GraphOp {
     },
     Root {
         object: ObjectId,
+        way: Way,
     },
     Unroot {
         object: ObjectId,
@@ -39,6 +45,7 @@ pub enum GraphOp {
         object: ObjectId,
         slot: Slot,
         target: ObjectId,
+        way: Way,
     },
     /// A store that fills an empty slot of the object that was just allocated, for which a barrier is often left out.
     Init {
@@ -80,6 +87,7 @@ pub enum GraphOp {
     Finalizer {
         object: ObjectId,
         resurrects: bool,
+        way: Way,
     },
     /// Roots the object, and lets other threads use it.
     Publish {
@@ -94,6 +102,36 @@ pub enum GraphOp {
         work: Work,
         steps: u32,
     },
+    /// Applies to the next event, or if it is `lasting` to each one until the next `Refuse`.
+    Refuse {
+        refusal: Refusal,
+        lasting: bool,
+    },
+    /// Sets one of the collector's parameters. The first says how eagerly it works of its own accord.
+    Tune {
+        parameter: u8,
+        value: u8,
+    },
+}
+
+/// Which of the runtime's own requests for memory are refused during one call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Refusal {
+    /// How many are served before the first is refused.
+    pub skip: u32,
+    pub count: u16,
+    /// The distance between two that are refused. With 2, each request of a runtime that tries again is refused once.
+    pub every: u8,
+}
+
+impl Refusal {
+    pub const NONE: Self = Self { skip: 0, count: 0, every: 1 };
+
+    /// Requests are numbered from 0.
+    pub fn covers(self, request: u64) -> bool {
+        let (every, count) = (u64::from(self.every), u64::from(self.count));
+        request.checked_sub(self.skip.into()).is_some_and(|since| since % every == 0 && since / every < count)
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -104,6 +142,7 @@ pub struct Layout {
     pub hold: Hold,
     /// Chooses among a collector's kinds of object, such as tables and closures. It has no meaning in the model.
     pub form: u8,
+    pub way: Way,
 }
 
 impl Layout {
@@ -148,12 +187,31 @@ impl GraphOp {
     pub fn object_mut(&mut self) -> Option<&mut ObjectId> {
         use GraphOp::*;
         match self {
-            New { object, .. } | Root { object } | Unroot { object } | Publish { object } => Some(object),
+            New { object, .. } | Root { object, .. } | Unroot { object } | Publish { object } => Some(object),
             Store { object, .. } | Init { object, .. } | Copy { object, .. } | Load { object, .. } => Some(object),
             Handle { object } | Pin { object, .. } | Borrow { object } | Decoy { object, .. } => Some(object),
             Weak { object, .. } | Finalizer { object, .. } => Some(object),
-            Collect { .. } => None,
+            Collect { .. } | Refuse { .. } | Tune { .. } => None,
         }
+    }
+
+    pub fn way_mut(&mut self) -> Option<&mut Way> {
+        use GraphOp::*;
+        match self {
+            New { layout: Layout { way, .. }, .. } | Root { way, .. } | Store { way, .. } => Some(way),
+            Finalizer { way, .. } => Some(way),
+            _ => None,
+        }
+    }
+
+    pub fn way(mut self) -> Way {
+        self.way_mut().map_or(0, |way| *way)
+    }
+
+    /// Leaves an event that has no way as it is.
+    pub fn with_way(mut self, way: Way) -> Self {
+        self.way_mut().into_iter().for_each(|own| *own = way);
+        self
     }
 
     /// The second object that it names, which may be [`NULL`].

@@ -3,7 +3,7 @@
 //! It cannot know when a collector frees an object, so each one counts as live to the end of its process.
 
 use super::objects::Objects;
-use crate::graph::{CLASS, GraphOp, Hold, Layout, NULL, Slot};
+use crate::graph::{CLASS, GraphOp, Hold, Layout, NULL, Slot, WAYS};
 use crate::{ObjectId, Op, ThreadId, Violation};
 
 #[derive(Clone, Copy)]
@@ -40,7 +40,9 @@ impl Rules {
             require(u32::from(start) + u32::from(count) <= slots.into(), "the range ends past the last slot")
         };
         op.other().map(layout).transpose()?;
+        require(op.way() < WAYS, "a way is a number up to 31")?;
         match op {
+            GraphOp::Refuse { refusal, .. } => require(refusal.every > 0, "every must be at least 1"),
             GraphOp::New { object, layout: Layout { slots, hold, .. }, .. } => {
                 require(object != NULL, "o0 stands for null")?;
                 require(hold != Hold::Ephemeron || slots == 2, "an ephemeron has two slots")

@@ -1,7 +1,7 @@
 //! Passes over the events of a collector trace.
 
-use lmatrace::graph::{GraphOp, Hold, Layout, Work};
-use lmatrace::{Event, ObjectId, Op, Trace};
+use lmatrace::graph::{GraphOp, Hold, Layout, Refusal, WAYS, Work};
+use lmatrace::{Event, ObjectId, Op, Profile, Trace};
 
 use crate::Problem;
 
@@ -28,22 +28,43 @@ fn plainer(op: GraphOp) -> Vec<GraphOp> {
             let layouts = [Layout { hold: Hold::Strong, ..layout }].into_iter().chain(slots).chain(sizes).chain(forms);
             layouts.map(|layout| GraphOp::New { object, layout, rooted }).collect()
         }
-        GraphOp::Init { object, slot, target } => vec![GraphOp::Store { object, slot, target }],
-        GraphOp::Store { object, target, .. } => [0, 1].map(|slot| GraphOp::Store { object, slot, target }).into(),
+        GraphOp::Init { object, slot, target } => vec![GraphOp::Store { object, slot, target, way: 0 }],
+        GraphOp::Store { object, target, way, .. } => {
+            [0, 1].map(|slot| GraphOp::Store { object, slot, target, way }).into()
+        }
         GraphOp::Copy { object, slot, source, from, count } => {
             let single = |offset| GraphOp::Copy { object, slot: slot + offset, source, from: from + offset, count: 1 };
             (0..count.min(8)).map(single).collect()
         }
-        GraphOp::Borrow { object } | GraphOp::Publish { object } => vec![GraphOp::Root { object }],
-        GraphOp::Finalizer { object, .. } => vec![GraphOp::Finalizer { object, resurrects: false }],
+        GraphOp::Borrow { object } | GraphOp::Publish { object } => vec![GraphOp::Root { object, way: 0 }],
+        GraphOp::Finalizer { object, way, .. } => vec![GraphOp::Finalizer { object, resurrects: false, way }],
+        GraphOp::Refuse { refusal, lasting } => {
+            let single = (0..32).map(|skip| (Refusal { skip, count: 1, every: 1 }, false));
+            let shorter = [(refusal, false), (Refusal { count: 2, ..refusal }, lasting)];
+            single.chain(shorter).map(|(refusal, lasting)| GraphOp::Refuse { refusal, lasting }).collect()
+        }
+        GraphOp::Tune { parameter, .. } => vec![GraphOp::Tune { parameter, value: 1 }],
         GraphOp::Collect { work, steps } => {
             let fewer = (u32::from(work == Work::Mark)..steps.min(32)).chain([steps / 2]);
             fewer.map(|steps| GraphOp::Collect { work, steps }).collect()
         }
         _ => Vec::new(),
     };
+    choices.insert(0, op.with_way(0));
     choices.retain(|&choice| choice != op);
     choices
+}
+
+/// Makes all events of one way plain at once. A way can take steps of the collector and make garbage, so what is left
+/// is easier to reduce.
+pub fn plain_ways(problem: &mut Problem<'_>) {
+    if problem.best().header.profile != Profile::Collector {
+        return;
+    }
+    problem.attempt(|trace| ops(trace).for_each(|op| *op = op.with_way(0)));
+    problem.each_of(&(1..WAYS).collect::<Vec<_>>(), |trace, &way| {
+        ops(trace).filter(|op| op.way() == way).for_each(|op| *op = op.with_way(0));
+    });
 }
 
 pub fn plain_events(problem: &mut Problem<'_>) {
@@ -92,7 +113,8 @@ pub fn remove_and_compensate(problem: &mut Problem<'_>) {
             near.map(|steps| GraphOp::Collect { work: Work::Mark, steps }).into()
         }
         GraphOp::Copy { object, slot, source, from, count } => {
-            let stores = (slot..slot + count.min(4)).map(|slot| GraphOp::Store { object, slot, target: source });
+            let stores =
+                (slot..slot + count.min(4)).map(|slot| GraphOp::Store { object, slot, target: source, way: 0 });
             stores.chain((0..from.min(4)).map(|from| GraphOp::Copy { object, slot, source, from, count })).collect()
         }
         GraphOp::Collect { .. } => [Work::Start, Work::Finish, Work::Minor, Work::Full].map(GraphOp::collect).into(),

@@ -12,6 +12,7 @@ use crate::Problem;
 pub fn minimize(problem: &mut Problem<'_>) {
     let coarse = [
         remove::beyond_failure,
+        graph::plain_ways,
         remove::earlier_phases,
         remove::unrelated_objects,
         threads::serialise,

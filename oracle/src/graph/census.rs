@@ -23,6 +23,12 @@ pub struct Census {
     pub finalizers_run: u64,
     /// Events that were not made, since the mutator had no way to an object or the collector declined it.
     pub skipped: u64,
+    /// The runtime's own requests for memory that were refused.
+    #[serde(default)]
+    pub refusals: u64,
+    /// The steps after which only what the collector reported was checked, and not the whole heap.
+    #[serde(default)]
+    pub partly_checked_steps: u64,
     /// The first objects that were freed, by event.
     pub freed: Vec<Freed>,
 }
@@ -62,6 +68,8 @@ impl Census {
         self.weak_slots_cleared += other.weak_slots_cleared;
         self.finalizers_run += other.finalizers_run;
         self.skipped += other.skipped;
+        self.refusals += other.refusals;
+        self.partly_checked_steps += other.partly_checked_steps;
         self.freed.extend(other.freed);
     }
 }
@@ -73,10 +81,13 @@ impl fmt::Display for Census {
         if let Some((latest, peak)) = self.retained_bytes.zip(self.peak_retained_bytes) {
             write!(f, "\nits last collection left {latest} bytes of garbage, and none left more than {peak}")?;
         }
+        if self.refusals > 0 {
+            write!(f, "\nit was refused memory {} time(s)", self.refusals)?;
+        }
         if self.skipped > 0 {
             write!(
                 f,
-                "\n{} event(s) were skipped: an object was out of reach, or the collector declined",
+                "\n{} event(s) were skipped: an object was out of reach, or the collector declined or had no memory",
                 self.skipped
             )?;
         }

@@ -8,7 +8,7 @@ use std::num::NonZeroUsize;
 use std::sync::atomic::AtomicU64;
 
 use lmatrace::ObjectId;
-use lmatrace::graph::{Layout, Slot, Work};
+use lmatrace::graph::{Layout, Refusal, Slot, Way, Work};
 use serde::{Deserialize, Serialize};
 
 /// A reference to an object, which is valid until the next `allocate` or `collect`.
@@ -36,6 +36,18 @@ pub enum Notice {
     Freed(ObjectId),
     Finalized(ObjectId),
     Worked,
+    /// It was refused memory.
+    Refused,
+    /// One of its checks of itself has failed.
+    Failed(Box<str>),
+}
+
+/// How a call that changes an object has ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Answer {
+    Done,
+    Declined,
+    OutOfMemory,
 }
 
 /// One call, as a reproducer would make it.
@@ -50,8 +62,14 @@ pub struct LoggedCall {
     pub only_reads: bool,
 }
 
-/// A method that returns `bool` returns false if the collector declined the call.
 pub trait Collector: Sync {
+    /// Applies to the calls that follow.
+    fn prepare(&self, way: Way, refusal: Refusal);
+    fn tune(&self, parameter: u8, value: u8);
+    fn retain(&self, object: Ref);
+    fn release(&self, object: Ref);
+    /// Whether `release` does anything.
+    fn needs_release(&self) -> bool;
     fn allocate(&self, id: ObjectId, layout: Layout, data: &[u8], root: Option<u32>) -> Option<Ref>;
     fn collect(&self, work: Work, steps: u32);
     fn root(&self, root: u32) -> Option<Ref>;
@@ -61,12 +79,12 @@ pub trait Collector: Sync {
     fn find(&self, object: ObjectId) -> Option<Ref>;
     fn view(&self, object: Ref) -> View;
     /// `is_first` allows an initialising store.
-    fn store(&self, object: Ref, slot: Slot, target: Option<Ref>, is_first: bool) -> bool;
-    fn copy(&self, object: Ref, slot: Slot, source: Ref, from: Slot, count: u16) -> bool;
-    fn pin(&self, object: Ref, is_pinned: bool) -> bool;
-    fn set_weak(&self, object: Ref, is_weak: bool) -> bool;
-    fn set_finalizer(&self, object: Ref, root: Option<u32>) -> bool;
-    fn publish(&self, object: Ref) -> bool;
+    fn store(&self, object: Ref, slot: Slot, target: Option<Ref>, is_first: bool) -> Answer;
+    fn copy(&self, object: Ref, slot: Slot, source: Ref, from: Slot, count: u16) -> Answer;
+    fn pin(&self, object: Ref, is_pinned: bool) -> Answer;
+    fn set_weak(&self, object: Ref, is_weak: bool) -> Answer;
+    fn set_finalizer(&self, object: Ref, root: Option<u32>) -> Answer;
+    fn publish(&self, object: Ref) -> Answer;
     /// Puts the address of `target` into the first word of the object's plain data.
     fn write_address(&self, object: View, target: View);
     /// The collector's notices since the previous call of this method.

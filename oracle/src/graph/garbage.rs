@@ -2,6 +2,7 @@
 //!
 //! An object that a collector may keep for any reason, such as a pin or a pending finalizer, does not count as garbage.
 
+use lma_candidate::Feature;
 use lmatrace::graph::VALUE;
 
 use super::Judged;
@@ -30,12 +31,35 @@ impl Inspector {
                 overdue.get_or_insert(index);
             }
         }
-        overdue.map_or(Ok(()), |index| self.report_overdue(index))
+        let deadline = || format!("within {} full collection(s)", self.promises.cycles);
+        overdue.map_or(Ok(()), |index| self.report_overdue(index, None, deadline()))
+    }
+
+    /// In a counted heap, checks that whatever has lost its last reference during this event is gone.
+    pub(super) fn check_counts(&mut self, is_local: impl Fn(Index) -> bool) -> Judged {
+        let mut released = std::mem::take(&mut self.graph.released);
+        if self.ignored.is_none() || !self.promises.has(Feature::Counted) {
+            return Ok(());
+        }
+        let Self { graph, walk, .. } = self;
+        released.extend(walk.freed.drain(..).flat_map(|index| graph[index].edges().map(|(_, target)| target)));
+        for index in released {
+            self.graph.trim_holders(index);
+            let (graph, node) = (&self.graph, &self.graph[index]);
+            let is_counted = |(holder, slot): (Index, _)| {
+                graph[holder].may_be_strong(slot) || graph[holder].is_ephemeron() && slot == VALUE
+            };
+            let is_kept = node.is_rooted || node.pinned_at.is_some() || is_local(index);
+            if !node.is_freed && !is_kept && !graph.holders(index).any(is_counted) {
+                self.report_overdue(index, Some("unreferenced"), "as soon as nothing refers to it".into())?;
+            }
+        }
+        Ok(())
     }
 
     fn mark_retainable(&mut self) {
         let Self { graph, tracer, walk, .. } = self;
-        tracer.restart(graph);
+        tracer.restart();
         for &index in &graph.survivors {
             if graph[index].is_rooted || graph[index].pinned_at.is_some() {
                 tracer.reach(index, Via::Root);
@@ -54,13 +78,14 @@ impl Inspector {
         }
     }
 
-    fn report_overdue(&mut self, index: Index) -> Judged {
+    fn report_overdue(&self, index: Index, place: Option<&str>, deadline: String) -> Judged {
         let Node { id, finalizer, finalizations, .. } = self.graph[index];
-        let (place, fate) = if finalizer.is_some() { (Some("finalizer"), "finalized") } else { (None, "freed") };
-        let expected = format!("o{id}, which is garbage, is {fate} within {} full collection(s)", self.promises.cycles);
+        let (place, fate) =
+            if finalizer.is_some() { (place.or(Some("finalizer")), "finalized") } else { (place, "freed") };
+        let expected = format!("o{id}, which is garbage, is {fate} {deadline}");
         let finding =
             Finding::new(Kind::GarbageKept, place, expected, "it is still there").asserting(match finalizer {
-                Some(_) => format!("finalizations[{id}] > {finalizations}"),
+                Some(_) => format!("finalizations[{id}] > {finalizations} || freed_at[{id}]"),
                 None => format!("freed_at[{id}]"),
             });
         if self.ignores(&finding) {

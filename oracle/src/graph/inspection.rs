@@ -11,6 +11,7 @@ use lmatrace::{ObjectId, Pattern};
 
 use super::Judged;
 use super::census::{Census, Effects};
+use super::changes::Changes;
 use super::collector::{Collector, Notice, Ref, View};
 use super::describe::slot_name;
 use super::model::{Graph, Index, Node};
@@ -26,6 +27,7 @@ pub struct Inspector {
     pub(super) graph: Graph,
     pub(super) tracer: Tracer,
     pub(super) walk: Walk,
+    pub(super) changes: Changes,
     pub census: Census,
     /// The number of the current event, and what it has caused so far.
     pub event: u64,
@@ -40,8 +42,11 @@ pub struct Inspector {
 pub struct Walk {
     pub inspections: u32,
     pub reachable_bytes: u64,
-    /// The objects whose finalizers ran in the step.
+    /// The objects whose finalizers ran in the step, and those that it freed.
     pub finalized: Vec<Index>,
+    pub freed: Vec<Index>,
+    was_refused: bool,
+    failed_check: Option<Box<str>>,
     /// The reference to each object that was reached, and its view.
     seen: Vec<Option<(Ref, View)>>,
     cleared: Vec<Cleared>,
@@ -61,7 +66,8 @@ impl Inspector {
     pub fn new(port: &'static dyn Collector, promises: Promises, ignored: Option<Vec<Signature>>, seed: u64) -> Self {
         let (graph, walk, census, event, effects, has_revived) = Default::default();
         let tracer = Tracer::new(port.progress());
-        Self { port, promises, ignored, graph, tracer, walk, census, event, effects, has_revived, seed }
+        let changes = Changes::new(Tracer::new(port.progress()));
+        Self { port, promises, ignored, graph, tracer, walk, changes, census, event, effects, has_revived, seed }
     }
 
     pub fn payload(&self, object: ObjectId) -> Payload {
@@ -72,17 +78,58 @@ impl Inspector {
         self.graph.explain(&self.tracer, finding, index, via)
     }
 
+    /// Checks the whole heap.
     pub fn inspect(&mut self) -> Judged {
-        self.inspect_after(self.port.take_notices())
+        self.inspect_after(self.port.take_notices(), true).map(drop)
     }
 
-    pub(super) fn inspect_after(&mut self, notices: Vec<Notice>) -> Judged {
-        self.tracer.restart(&self.graph);
+    /// Returns whether it has walked the heap.
+    pub(super) fn inspect_after(&mut self, notices: Vec<Notice>, must_walk: bool) -> Judged<bool> {
+        self.tracer.restart();
         self.apply_notices(notices)?;
-        if self.ignored.is_none() {
+        let is_checked = self.ignored.is_some();
+        let must_walk = must_walk || self.walk.was_refused || self.changes.can_afford_walk(self.port.calls());
+        let walks = is_checked && (must_walk || self.is_suspect());
+        if walks {
+            self.walk_heap()?;
+        } else {
+            self.changes.has_skipped = true;
+            self.census.partly_checked_steps += u64::from(is_checked);
             self.run_finalizers();
-            return Ok(());
         }
+        let failure = self.walk.failed_check.take().filter(|_| is_checked).map(|what| {
+            Finding::new(Kind::Corruption, Some("runtime"), "the runtime passes its checks of itself", what)
+                .asserting("failed_checks == 0")
+        });
+        failure.filter(|finding| !self.ignores(finding)).map_or(Ok(walks), |finding| Err(finding.into()))
+    }
+
+    /// Whether the step has freed or finalized something that the model can reach.
+    fn is_suspect(&mut self) -> bool {
+        let Self { graph, tracer, walk, changes, .. } = self;
+        let mut undue = walk.finalized.iter().filter(|&&index| graph[index].finalizer.is_some_and(|it| !it.is_due));
+        let is_early = undue.any(|&index| tracer.search_back(graph, index, |node| node.is_rooted).is_some());
+        tracer.restart();
+        // An object that was finalized and then freed no longer waits for its finalizer.
+        let finalizers: Vec<_> = walk.finalized.iter().map(|&index| graph[index].finalizer).collect();
+        for &index in &walk.finalized {
+            graph[index].finalizer.take_if(|finalizer| !finalizer.resurrects);
+        }
+        let is_lost = changes.is_any_needed(graph, &walk.freed);
+        walk.finalized.iter().zip(finalizers).for_each(|(&index, finalizer)| graph[index].finalizer = finalizer);
+        is_early || is_lost
+    }
+
+    fn walk_heap(&mut self) -> Judged {
+        let calls_before = self.port.calls();
+        if std::mem::take(&mut self.changes.has_missed_garbage) {
+            // No weak slot counts as having been in sight, and any finalizer may have become due.
+            self.walk.inspections += 1;
+            for index in self.graph.armed.iter().chain(&self.walk.finalized).copied().collect::<Vec<_>>() {
+                self.graph[index].finalizer.iter_mut().for_each(|finalizer| finalizer.is_due = true);
+            }
+        }
+        self.changes.has_skipped = false;
         self.walk.inspections += 1;
         self.walk.seen.resize(self.graph.len(), None);
         (self.walk.reachable_bytes, self.census.reachable_objects) = (0, 0);
@@ -94,36 +141,69 @@ impl Inspector {
         if self.run_finalizers() {
             self.walk_from_roots()?;
         }
+        self.changes.walked_calls += self.port.calls() - calls_before + self.graph.armed.len() as u64;
         self.check_what_finalizers_need()
+    }
+
+    /// Garbage may have become reachable again.
+    pub(super) fn note_revival(&mut self) {
+        self.has_revived = true;
+        self.changes.note_revival();
     }
 
     fn apply_notices(&mut self, notices: Vec<Notice>) -> Judged {
         self.walk.finalized.clear();
+        self.walk.freed.clear();
+        self.walk.was_refused = false;
         for notice in notices {
             match notice {
                 Notice::Worked => {}
-                Notice::Freed(object) => {
-                    let index = self.reported(object)?;
-                    if !std::mem::replace(&mut self.graph[index].is_freed, true) {
-                        self.graph.unfreed_bytes -= self.graph[index].layout.bytes();
-                        self.census.note_freed(self.event, object);
-                        self.effects.freed = true;
-                    }
+                Notice::Refused => {
+                    // A collection that lacks memory may put off its finalizers.
+                    (self.walk.was_refused, self.has_revived) = (true, true);
+                    self.census.refusals += 1;
                 }
-                Notice::Finalized(object) => {
-                    let index = self.reported(object)?;
-                    if self.graph[index].is_freed {
-                        return Err(self.lost_to_finalizer(index, Via::Finalizer));
-                    }
-                    self.graph[index].finalizations += 1;
-                    if !self.graph.armed.remove(&index) {
-                        let expected = format!("a finalizer runs at most once, and o{object} has none waiting");
-                        return Err(self.wrongly_finalized(index, Via::Finalizer, "twice", expected));
-                    }
-                    self.walk.finalized.push(index);
-                }
+                Notice::Failed(what) => _ = self.walk.failed_check.get_or_insert(what),
+                Notice::Freed(object) => self.apply_free(self.reported(object)?)?,
+                Notice::Finalized(object) => self.apply_finalization(self.reported(object)?)?,
             }
         }
+        Ok(())
+    }
+
+    fn apply_free(&mut self, index: Index) -> Judged {
+        let Node { id, layout, .. } = self.graph[index];
+        if !std::mem::replace(&mut self.graph[index].is_freed, true) {
+            self.graph.unfreed_bytes -= layout.bytes();
+            self.census.note_freed(self.event, id);
+            self.walk.freed.push(index);
+            self.effects.freed = true;
+        } else if self.promises.has(Feature::Counted) {
+            let finding =
+                Finding::new(Kind::LostObject, Some("twice"), format!("o{id} is freed once"), "it was freed again");
+            return Err(self.explain(finding.asserting(format!("frees[{id}] < 2")), index, Via::Local));
+        }
+        Ok(())
+    }
+
+    fn apply_finalization(&mut self, index: Index) -> Judged {
+        let node = &self.graph[index];
+        if node.is_freed {
+            return Err(self.lost_to_finalizer(index, Via::Finalizer));
+        }
+        if !self.graph.armed.contains(&index) {
+            let expected = format!("a finalizer runs at most once, and o{} has none waiting", node.id);
+            self.graph[index].finalizations += 1;
+            return Err(self.wrongly_finalized(index, Via::Finalizer, "twice", expected));
+        }
+        if let Some((slot, target)) = node.edges().find(|&(slot, it)| node.is_strong(slot) && self.graph[it].is_freed) {
+            self.tracer.reach(index, Via::Finalizer);
+            self.tracer.reach(target, Via::Edge(index, slot));
+            return Err(self.lost_to_finalizer(target, Via::Edge(index, slot)));
+        }
+        self.graph[index].finalizations += 1;
+        self.graph.armed.remove(&index);
+        self.walk.finalized.push(index);
         Ok(())
     }
 
@@ -173,7 +253,7 @@ impl Inspector {
                 self.identify(target, Via::Edge(index, slot), found)?;
                 continue;
             }
-            self.graph[index].set_target(slot, None);
+            self.graph.set_target(index, slot, None);
             self.census.weak_slots_cleared += 1;
             self.effects.cleared = true;
             let guard = key.unwrap_or(Some(target)).filter(|_| was_in_sight);
@@ -349,7 +429,12 @@ impl Inspector {
 
     fn judge_finalizers(&mut self) -> Judged {
         for index in self.graph.armed.iter().copied().filter(|&index| !self.tracer.has(index)).collect::<Vec<_>>() {
-            self.graph[index].finalizer.iter_mut().for_each(|finalizer| finalizer.is_due = true);
+            for finalizer in self.graph[index].finalizer.iter_mut() {
+                finalizer.is_due = true;
+            }
+        }
+        for index in self.graph.armed.iter().copied().filter(|_| self.walk.was_refused).collect::<Vec<_>>() {
+            self.graph[index].finalizer.iter_mut().for_each(|finalizer| finalizer.may_be_dropped |= finalizer.is_due);
         }
         for &index in &self.walk.finalized {
             let Node { id, finalizer, .. } = self.graph[index];
@@ -371,13 +456,21 @@ impl Inspector {
             self.census.finalizers_run += 1;
             self.effects.finalized = true;
         }
+        if has_resurrected {
+            self.changes.note_revival();
+        }
         has_resurrected
     }
 
     /// Checks that nothing which a pending finalizer can reach was freed. The mutator has no reference to these
     /// objects, so only the model is searched.
     fn check_what_finalizers_need(&mut self) -> Judged {
-        self.graph.armed.iter().for_each(|&index| _ = self.tracer.reach(index, Via::Finalizer));
+        let mut armed = std::mem::take(&mut self.graph.armed);
+        armed.retain(|&index| self.graph[index].awaits_finalizer() || !self.graph[index].is_freed);
+        for &index in armed.iter().filter(|&&index| self.graph[index].awaits_finalizer()) {
+            self.tracer.reach(index, Via::Finalizer);
+        }
+        self.graph.armed = armed;
         while let Some(index) = self.tracer.pop() {
             if let Some(via) = self.tracer.via(index).filter(|_| self.graph[index].is_freed) {
                 return Err(self.lost_to_finalizer(index, via));

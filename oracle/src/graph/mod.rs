@@ -1,9 +1,11 @@
 //! Acts as the mutator of a garbage collector, and judges the collector against a model of the object graph.
 //!
 //! The `mutator` makes each event on a `collector` and repeats it in the `model`. After each of the collector's steps,
-//! `inspection` walks the real heap beside the model, and `garbage` counts what should be gone.
+//! `inspection` walks the real heap beside the model, or in a large heap `changes` checks what the step reported.
+//! `garbage` counts what should be gone.
 
 mod census;
+mod changes;
 mod collector;
 mod describe;
 mod garbage;
@@ -13,7 +15,7 @@ mod mutator;
 mod tracer;
 
 pub use census::{Census, Freed};
-pub use collector::{Collector, Data, LoggedCall, Notice, Ref, View};
+pub use collector::{Answer, Collector, Data, LoggedCall, Notice, Ref, View};
 pub use inspection::Inspector;
 pub use mutator::Mutator;
 

@@ -18,6 +18,8 @@ pub struct Node {
     pub layout: Layout,
     /// The numbered slots, and then the class.
     targets: Box<[Option<Index>]>,
+    /// Every slot that refers to it, among others that did so once.
+    holders: Vec<(Index, Slot)>,
     /// Its slots have changed between strong and weak, and the collector may still treat them as either.
     pub is_unsettled: bool,
     /// The number of its root, which it has while it is rooted or its finalizer may need one.
@@ -43,6 +45,8 @@ pub struct Finalizer {
     pub resurrects: bool,
     /// Its object has been unreachable, so it may run, even if the object has become reachable again.
     pub is_due: bool,
+    /// It was due in a call that was refused memory, so it may never run.
+    pub may_be_dropped: bool,
 }
 
 impl Node {
@@ -54,8 +58,9 @@ impl Node {
         self.targets[usize::from(slot.min(self.layout.slots))]
     }
 
-    pub fn set_target(&mut self, slot: Slot, target: Option<Index>) {
-        self.targets[usize::from(slot.min(self.layout.slots))] = target;
+    /// Whether all that it can reach must be kept for its finalizer.
+    pub fn awaits_finalizer(&self) -> bool {
+        self.finalizer.is_some_and(|finalizer| !finalizer.may_be_dropped)
     }
 
     pub fn edges(&self) -> impl Iterator<Item = (Slot, Index)> {
@@ -94,6 +99,8 @@ pub struct Graph {
     /// Every object that is not freed. Freed ones stay here until `forget_freed`.
     pub survivors: Vec<Index>,
     pub unfreed_bytes: u64,
+    /// The objects that have lost a reference during the current event.
+    pub released: Vec<Index>,
 }
 
 impl Graph {
@@ -113,6 +120,38 @@ impl Graph {
         self.unfreed_bytes += node.layout.bytes();
         self.nodes.push(node);
         index
+    }
+
+    pub fn set_target(&mut self, holder: Index, slot: Slot, target: Option<Index>) {
+        let node = &mut self[holder];
+        let old = std::mem::replace(&mut node.targets[usize::from(slot.min(node.layout.slots))], target);
+        self.released.extend(old);
+        let Some(target) = target.filter(|_| old != target) else { return };
+        let mut holders = std::mem::take(&mut self[target].holders);
+        if holders.len() == holders.capacity() {
+            holders.retain(|&edge| self.leads_to(edge, target));
+            holders.sort_unstable();
+            holders.dedup();
+            holders.reserve_exact(holders.len() + 1);
+        }
+        holders.push((holder, slot));
+        self[target].holders = holders;
+    }
+
+    fn leads_to(&self, (holder, slot): (Index, Slot), target: Index) -> bool {
+        !self[holder].is_freed && self[holder].target(slot) == Some(target)
+    }
+
+    /// The slots that refer to an object, in objects that are not freed. The latest come first.
+    pub fn holders(&self, index: Index) -> impl Iterator<Item = (Index, Slot)> {
+        self[index].holders.iter().rev().copied().filter(move |&edge| self.leads_to(edge, index))
+    }
+
+    /// Saves `holders` from passing over the same former holders again and again.
+    pub fn trim_holders(&mut self, index: Index) {
+        while self[index].holders.last().is_some_and(|&edge| !self.leads_to(edge, index)) {
+            self[index].holders.pop();
+        }
     }
 
     /// Each rooted object, with the number of its root.

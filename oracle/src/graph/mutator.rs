@@ -3,11 +3,11 @@
 
 use foldhash::HashMap;
 use lmatrace::ObjectId;
-use lmatrace::graph::{CLASS, GraphOp, Hold, KEY, Layout, NULL, Slot, VALUE, Work};
+use lmatrace::graph::{CLASS, GraphOp, Hold, KEY, Layout, NULL, Refusal, Slot, VALUE, Work};
 
 use super::Judged;
 use super::census::Effects;
-use super::collector::{Collector, Ref};
+use super::collector::{Answer, Collector, Ref};
 use super::inspection::Inspector;
 use super::model::{Finalizer, Index, Node};
 use super::tracer::Via;
@@ -23,6 +23,8 @@ pub struct Mutator {
     locals: HashMap<Index, Ref>,
     /// The newest object, for as long as it has only been initialised.
     fresh: Option<Index>,
+    /// What the latest `refuse` event asks for, and whether that lasts.
+    pressure: Option<(Refusal, bool)>,
 }
 
 /// An object in the model and in the collector's heap.
@@ -34,14 +36,25 @@ struct Held {
 
 impl Mutator {
     pub fn new(inspector: Inspector) -> Self {
-        let (refused, has_collected, locals, fresh) = Default::default();
-        Self { port: inspector.port, inspector, refused, has_collected, locals, fresh }
+        let (refused, has_collected, locals, fresh, pressure) = Default::default();
+        Self { port: inspector.port, inspector, refused, has_collected, locals, fresh, pressure }
     }
 
     pub fn play(&mut self, op: GraphOp) -> Judged {
         (self.inspector.effects, self.has_collected) = (Effects::default(), false);
         self.fresh.take_if(|_| !matches!(op, GraphOp::Init { .. } | GraphOp::Load { .. }));
+        self.port.prepare(op.way(), self.pressure.map_or(Refusal::NONE, |(refusal, _)| refusal));
+        self.pressure.take_if(|&mut (_, is_lasting)| !is_lasting);
         self.inspector.effects.was_made = match op {
+            GraphOp::Refuse { refusal, lasting } => {
+                self.pressure = Some((refusal, lasting));
+                true
+            }
+            GraphOp::Tune { parameter, value } => {
+                self.drop_locals();
+                self.port.tune(parameter, value);
+                true
+            }
             GraphOp::New { object, layout, rooted } => self.allocate(object, layout, rooted)?,
             GraphOp::Collect { work, steps } => self.collect(work, steps).map(|()| true)?,
             GraphOp::Unroot { object } => {
@@ -51,7 +64,27 @@ impl Mutator {
             _ => self.edit(op)?,
         };
         self.inspector.census.skipped += u64::from(!self.inspector.effects.was_made);
-        Ok(())
+        self.inspect_if_collected()?;
+        self.inspector.check_counts(|index| self.locals.contains_key(&index))
+    }
+
+    /// A runtime may collect in any call that changes its heap. It has to keep what the mutator holds.
+    fn inspect_if_collected(&mut self) -> Judged {
+        let notices = self.port.take_notices();
+        if notices.is_empty() {
+            return Ok(());
+        }
+        (self.has_collected, self.fresh) = (true, None);
+        self.inspector.inspect_after(notices, false)?;
+        if !self.locals.is_empty() {
+            // What only the mutator holds was taken for garbage, and it may yet be stored.
+            self.inspector.changes.forget_garbage();
+        }
+        let mut freed = self.inspector.walk.freed.iter();
+        match freed.find(|index| self.locals.contains_key(index)) {
+            Some(&index) => self.inspector.identify(index, Via::Local, None).map(drop),
+            None => Ok(()),
+        }
     }
 
     fn allocate(&mut self, object: ObjectId, layout: Layout, rooted: bool) -> Judged<bool> {
@@ -69,25 +102,24 @@ impl Mutator {
             self.inspector.census.allocated_bytes += layout.bytes();
             Held { index, reference }
         });
-        let notices = self.port.take_notices();
-        self.has_collected = !notices.is_empty();
-        if self.has_collected {
-            self.inspector.inspect_after(notices)?;
-        }
+        self.inspect_if_collected()?;
         let Some(Held { index, reference }) = held else {
             self.refused += 1;
             return Ok(false);
         };
         self.fresh = Some(index);
-        self.take(index, Via::Local, Some(reference)).map(|_| true)
+        self.inspector.tracer.restart();
+        self.inspector.identify(index, Via::Local, Some(reference))?;
+        self.locals.insert(index, reference);
+        Ok(true)
     }
 
     fn collect(&mut self, work: Work, steps: u32) -> Judged {
         self.drop_locals();
         self.port.collect(work, steps);
         self.has_collected = true;
-        self.inspector.inspect()?;
-        if matches!(work, Work::Finish | Work::Minor | Work::Full) && self.inspector.ignored.is_some() {
+        let has_walked = self.inspector.inspect_after(self.port.take_notices(), work == Work::Full)?;
+        if matches!(work, Work::Finish | Work::Minor | Work::Full) && has_walked {
             self.inspector
                 .census
                 .note_retained(self.inspector.graph.unfreed_bytes - self.inspector.walk.reachable_bytes);
@@ -96,6 +128,14 @@ impl Mutator {
     }
 
     fn drop_locals(&mut self) {
+        if self.port.needs_release() {
+            let mut locals: Vec<_> = self.locals.iter().collect();
+            locals.sort_unstable_by_key(|(_, reference)| reference.call);
+            for (&index, &reference) in locals {
+                self.port.release(reference);
+                self.inspector.graph.released.push(index);
+            }
+        }
         // Clearing takes as long as the map has ever been large.
         self.locals.clear();
         self.locals.shrink_to(64);
@@ -107,6 +147,7 @@ impl Mutator {
             (node.is_rooted, node.is_borrowed) = (false, false);
             self.port.set_root(root, None);
             self.inspector.graph.release_root(index);
+            self.inspector.graph.released.push(index);
         }
     }
 
@@ -121,7 +162,7 @@ impl Mutator {
             return Ok(false);
         };
         let Some(reference) = self.port.find(object) else { return Ok(false) };
-        self.inspector.has_revived = true;
+        self.inspector.note_revival();
         self.take(index, Via::Local, Some(reference)).map(|_| true)
     }
 
@@ -142,7 +183,9 @@ impl Mutator {
                 self.root(held);
                 true
             }
-            (GraphOp::Publish { .. }, _) => self.port.publish(reference).then(|| self.root(held)).is_some(),
+            (GraphOp::Publish { .. }, _) => {
+                (self.port.publish(reference) == Answer::Done).then(|| self.root(held)).is_some()
+            }
             (GraphOp::Store { slot, .. }, target) => self.store(held, slot, target, false),
             (GraphOp::Init { slot, .. }, target) => self.store(held, slot, target, self.fresh == Some(index)),
             (GraphOp::Copy { slot, from, count, .. }, Some(source)) => self.copy(held, slot, source, from, count),
@@ -169,34 +212,32 @@ impl Mutator {
             return Ok(Some(Held { index, reference }));
         }
         let Inspector { graph, tracer, .. } = &mut self.inspector;
-        tracer.restart(graph);
-        if graph[index].is_rooted {
-            tracer.reach(index, Via::Root);
-        } else {
-            graph.rooted().for_each(|(root, _)| _ = tracer.reach(root, Via::Root));
-        }
-        while !tracer.has(index) {
-            let Some(holder) = tracer.pop() else { return Ok(None) };
-            tracer.spread(graph, holder, Node::is_strong);
-        }
+        let Some(path) = tracer.path_from_root(graph, index) else { return Ok(None) };
         let mut reference = None;
-        for (via, step) in self.inspector.tracer.path(index) {
+        for (via, step) in path {
             let found = match (via, reference) {
                 (Via::Edge(_, slot), Some(holder)) => self.port.load(holder, slot),
                 _ => self.inspector.graph[step].root.and_then(|root| self.port.root(root)),
             };
             reference = Some(self.inspector.identify(step, via, found)?.0);
         }
-        self.locals.extend(reference.map(|reference| (index, reference)));
+        reference.into_iter().for_each(|reference| self.hold(index, reference));
         Ok(reference.map(|reference| Held { index, reference }))
     }
 
     /// Checks a reference that the collector returned for this object, and adds it to `locals`.
     fn take(&mut self, index: Index, via: Via, found: Option<Ref>) -> Judged {
-        self.inspector.tracer.restart(&self.inspector.graph);
+        self.inspector.tracer.restart();
         let (reference, _) = self.inspector.identify(index, via, found)?;
-        self.locals.insert(index, reference);
+        self.hold(index, reference);
         Ok(())
+    }
+
+    fn hold(&mut self, index: Index, reference: Ref) {
+        if !self.locals.contains_key(&index) {
+            self.port.retain(reference);
+            self.locals.insert(index, reference);
+        }
     }
 
     fn load(&mut self, Held { index, reference }: Held, slot: Slot) -> Judged {
@@ -205,43 +246,60 @@ impl Mutator {
             // The inspection after the collection has judged whether the slot was rightly cleared.
             Some(_) if found.is_none() && !is_strong => Ok(()),
             Some(target) => {
-                self.inspector.has_revived |= !is_strong;
+                if !is_strong {
+                    self.inspector.note_revival();
+                }
                 self.take(target, Via::Edge(index, slot), found)
             }
             None => self.inspector.expect_null(index, slot, found),
         }
     }
 
-    fn store(&mut self, Held { index, reference }: Held, slot: Slot, target: Option<Held>, is_fresh: bool) -> bool {
-        let node = &mut self.inspector.graph[index];
-        if node.is_ephemeron() && slot != CLASS {
+    fn store(&mut self, held: Held, slot: Slot, target: Option<Held>, is_fresh: bool) -> bool {
+        let Held { index, reference } = held;
+        if self.inspector.graph[index].is_ephemeron() && slot != CLASS {
             let has_key = self.port.peek(reference, KEY).is_some();
-            if slot == VALUE && !has_key {
+            if slot == VALUE && !has_key || slot == KEY && has_key && !self.put(held, VALUE, None, false) {
                 return false;
             }
             if slot == KEY {
-                if has_key && !self.port.store(reference, VALUE, None, false) {
-                    return false;
-                }
-                node.set_target(VALUE, None);
+                self.inspector.graph.set_target(index, VALUE, None);
             }
         }
+        let node = &self.inspector.graph[index];
         let is_first = is_fresh && node.layout.hold == Hold::Strong && node.target(slot).is_none();
         self.fresh.take_if(|_| !is_first);
-        let is_done = self.port.store(reference, slot, target.map(|target| target.reference), is_first);
-        if is_done {
-            node.set_target(slot, target.map(|target| target.index));
-        }
-        is_done
+        self.put(held, slot, target, is_first)
+    }
+
+    fn put(&mut self, held: Held, slot: Slot, target: Option<Held>, is_first: bool) -> bool {
+        let answer = self.port.store(held.reference, slot, target.map(|target| target.reference), is_first);
+        self.record(answer, held, slot, &[target.map(|target| target.index)])
     }
 
     fn copy(&mut self, object: Held, slot: Slot, source: Held, from: Slot, count: u16) -> bool {
-        let is_done = [object, source].iter().all(|held| self.inspector.graph[held.index].is_strong(0))
-            && self.port.copy(object.reference, slot, source.reference, from, count);
+        let graph = &self.inspector.graph;
+        let targets: Vec<_> = (from..from + count).map(|from| graph[source.index].target(from)).collect();
+        [object, source].iter().all(|held| graph[held.index].is_strong(0))
+            && self.record(
+                self.port.copy(object.reference, slot, source.reference, from, count),
+                object,
+                slot,
+                &targets,
+            )
+    }
+
+    /// Puts the targets into the model, from slot `first` on, if the call has stored them. One that ran out of memory
+    /// may have stored all or none. The inspection that follows it objects to anything else.
+    fn record(&mut self, answer: Answer, held: Held, first: Slot, targets: &[Option<Index>]) -> bool {
+        let graph = &mut self.inspector.graph;
+        let edges = (first..=CLASS).zip(targets.iter().copied());
+        let is_there = |(slot, target): (Slot, Option<Index>)| {
+            self.port.peek(held.reference, slot).map(|it| self.port.view(it).id) == target.map(|it| graph[it].id)
+        };
+        let is_done = answer == Answer::Done || answer == Answer::OutOfMemory && edges.clone().all(is_there);
         if is_done {
-            let graph = &mut self.inspector.graph;
-            let targets: Vec<_> = (from..from + count).map(|from| graph[source.index].target(from)).collect();
-            targets.into_iter().zip(slot..).for_each(|(target, slot)| graph[object.index].set_target(slot, target));
+            edges.for_each(|(slot, target)| graph.set_target(held.index, slot, target));
         }
         is_done
     }
@@ -251,7 +309,7 @@ impl Mutator {
         if node.pinned_at.is_some() == is_pinned {
             return true;
         }
-        let is_done = self.port.pin(reference, is_pinned);
+        let is_done = self.port.pin(reference, is_pinned) == Answer::Done;
         if is_done {
             (node.pinned_at, node.is_borrowed) = (is_pinned.then(|| self.port.view(reference)), false);
         }
@@ -269,7 +327,7 @@ impl Mutator {
     }
 
     fn set_hold(&mut self, Held { index, reference }: Held, hold: Hold) -> bool {
-        let is_done = self.port.set_weak(reference, hold == Hold::Weak);
+        let is_done = self.port.set_weak(reference, hold == Hold::Weak) == Answer::Done;
         if is_done {
             let node = &mut self.inspector.graph[index];
             node.is_unsettled |= std::mem::replace(&mut node.layout.hold, hold) != hold;
@@ -280,9 +338,11 @@ impl Mutator {
     /// An object has one finalizer at a time.
     fn arm(&mut self, Held { index, reference }: Held, resurrects: bool) -> bool {
         let is_done = self.inspector.graph[index].finalizer.is_none()
-            && self.port.set_finalizer(reference, resurrects.then(|| self.inspector.graph.claim_root(index)));
+            && self.port.set_finalizer(reference, resurrects.then(|| self.inspector.graph.claim_root(index)))
+                == Answer::Done;
         if is_done {
-            self.inspector.graph[index].finalizer = Some(Finalizer { resurrects, is_due: false });
+            self.inspector.graph[index].finalizer =
+                Some(Finalizer { resurrects, is_due: false, may_be_dropped: false });
             self.inspector.graph.armed.insert(index);
         }
         self.inspector.graph.release_root(index);

@@ -32,12 +32,11 @@ pub struct Tracer {
 
 impl Tracer {
     pub fn new(progress: &'static AtomicU64) -> Self {
-        Self { progress, search: 0, marks: Vec::new(), queue: VecDeque::new(), waiting: HashMap::default() }
+        Self { progress, search: 1, marks: Vec::new(), queue: VecDeque::new(), waiting: HashMap::default() }
     }
 
-    pub fn restart(&mut self, graph: &Graph) {
+    pub fn restart(&mut self) {
         self.search += 1;
-        self.marks.resize(graph.len(), (0, Via::Root));
         self.queue.clear();
         self.waiting.clear();
     }
@@ -54,6 +53,7 @@ impl Tracer {
     pub fn reach(&mut self, index: Index, via: Via) -> bool {
         let is_new = !self.has(index);
         if is_new {
+            self.marks.resize(self.marks.len().max(index as usize + 1), (0, Via::Root));
             self.marks[index as usize] = (self.search, via);
             self.queue.push_back(index);
         }
@@ -70,6 +70,36 @@ impl Tracer {
         for (slot, target) in graph[index].edges().filter(|&(slot, _)| is_followed(&graph[index], slot)) {
             self.reach(target, Via::Edge(index, slot));
         }
+    }
+
+    /// Searches against the strong edges, from an object to the nearest one for which `is_start` holds. It passes over
+    /// what is marked already. [`Tracer::path`] then lists the objects from the first to that one.
+    pub fn search_back(&mut self, graph: &Graph, index: Index, is_start: impl Fn(&Node) -> bool) -> Option<Index> {
+        if self.reach(index, Via::Local) && is_start(&graph[index]) {
+            return Some(index);
+        }
+        while let Some(target) = self.pop() {
+            for (holder, slot) in graph.holders(target).filter(|&(holder, slot)| graph[holder].is_strong(slot)) {
+                if self.reach(holder, Via::Edge(target, slot)) && is_start(&graph[holder]) {
+                    return Some(holder);
+                }
+            }
+        }
+        None
+    }
+
+    /// Gives a shortest strong path from a root to an object, and marks nothing else.
+    pub fn path_from_root(&mut self, graph: &Graph, index: Index) -> Option<Vec<(Via, Index)>> {
+        self.restart();
+        let root = self.search_back(graph, index, |node| node.is_rooted)?;
+        let edges = self.path(root).into_iter().rev().filter_map(|(via, holder)| match via {
+            Via::Edge(target, slot) => Some((Via::Edge(holder, slot), target)),
+            _ => None,
+        });
+        let path: Vec<_> = [(Via::Root, root)].into_iter().chain(edges).collect();
+        self.restart();
+        path.iter().for_each(|&(via, index)| _ = self.reach(index, via));
+        Some(path)
     }
 
     /// Returns the ephemerons whose values become reachable through this object: those that wait for it as their key,

@@ -72,7 +72,7 @@ pub fn store_anywhere(heap: &mut Heap<'_>, target: ObjectId) -> Option<()> {
 
 /// Keeps an object alive, through either a root or a slot.
 fn keep(heap: &mut Heap<'_>, object: ObjectId) -> Option<()> {
-    heap.rng.bool().then(|| heap.emit(GraphOp::Root { object })).or_else(|| store_anywhere(heap, object))
+    heap.rng.bool().then(|| heap.emit(GraphOp::Root { object, way: 0 })).or_else(|| store_anywhere(heap, object))
 }
 
 pub fn attach(heap: &mut Heap<'_>) -> Option<()> {
@@ -83,7 +83,7 @@ pub fn attach(heap: &mut Heap<'_>) -> Option<()> {
 pub fn add_root(heap: &mut Heap<'_>) -> Option<()> {
     let rooted = heap.rng.bool();
     let object = any_object(heap, rooted);
-    (!rooted).then(|| heap.emit(GraphOp::Root { object }))
+    (!rooted).then(|| heap.emit(GraphOp::Root { object, way: 0 }))
 }
 
 pub fn drop_root(heap: &mut Heap<'_>) -> Option<()> {
@@ -111,7 +111,7 @@ fn move_edge(heap: &mut Heap<'_>) -> Option<()> {
 
 pub fn slot_to_root(heap: &mut Heap<'_>) -> Option<()> {
     let (object, slot, target) = loaded_edge(heap)?;
-    heap.emit(GraphOp::Root { object: target });
+    heap.emit(GraphOp::Root { object: target, way: 0 });
     heap.store(object, slot, NULL);
     Some(())
 }
@@ -168,7 +168,7 @@ fn change_hold(heap: &mut Heap<'_>) -> Option<()> {
 
 pub fn finalize(heap: &mut Heap<'_>) -> Option<()> {
     let (object, resurrects) = (heap.accessible()?, heap.rng.bool());
-    heap.emit(GraphOp::Finalizer { object, resurrects });
+    heap.emit(GraphOp::Finalizer { object, resurrects, way: 0 });
     if resurrects && heap.rng.bool() {
         // The object is a root again once its finalizer has run. The replay skips events that use it before then.
         heap.emit(GraphOp::Unroot { object });

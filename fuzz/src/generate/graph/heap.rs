@@ -5,6 +5,7 @@ use lma_replayer::candidate::{Feature, Promises};
 use lmatrace::graph::{CLASS, GraphOp, Hold, Layout, NULL, Slot, Work};
 use lmatrace::{Concurrency, Event, Header, ObjectId, Op, Origin, Profile, ThreadId, Trace};
 
+use super::habits::Habits;
 use crate::generate::{magnitude, weighted};
 
 struct Object {
@@ -50,6 +51,7 @@ pub struct Heap<'a> {
     pub forms: [u8; 2],
     /// In the order in which they were rooted.
     pub roots: Vec<ObjectId>,
+    habits: Habits,
     trace: Trace,
     objects: Vec<Object>,
     /// The objects that the mutator has referred to since the collector could last run, and may use without a root.
@@ -63,9 +65,9 @@ impl<'a> Heap<'a> {
     pub fn new(promises: &'a Promises, seed: u64, threads: u32) -> Self {
         let concurrency = if threads > 1 { Concurrency::Serial } else { Concurrency::Free };
         let header = Header { seed, concurrency, profile: Profile::Collector, ..Header::new(Origin::Generated) };
-        let (pace, forms, roots, objects, locals, is_in_cycle, thread) = Default::default();
+        let (pace, forms, habits, roots, objects, locals, is_in_cycle, thread) = Default::default();
         let (rng, trace) = (Rng::with_seed(seed), Trace::new(header));
-        Self { promises, rng, pace, forms, roots, trace, objects, locals, is_in_cycle, thread, threads }
+        Self { promises, rng, pace, forms, habits, roots, trace, objects, locals, is_in_cycle, thread, threads }
     }
 
     /// Publishes the latest roots if the thread changes, so that the next thread has objects to use.
@@ -76,6 +78,14 @@ impl<'a> Heap<'a> {
             }
             self.thread = choice % self.threads;
         }
+    }
+
+    pub fn set_habits(&mut self, habits: Habits) {
+        let old = std::mem::take(&mut self.habits);
+        if old.opening != habits.opening {
+            old.closing().into_iter().chain(habits.opening.clone()).for_each(|op| self.emit(op));
+        }
+        self.habits = habits;
     }
 
     fn object(&mut self, object: ObjectId) -> &mut Object {
@@ -102,9 +112,11 @@ impl<'a> Heap<'a> {
         if !self.promises.admits(op) || named.clone().any(is_foreign) {
             return;
         }
-        self.trace.events.push(Event::new(self.thread, Op::Graph(op)));
+        let before = self.habits.before(op, &mut self.rng).filter(|&op| self.promises.admits(op));
+        let events = before.into_iter().chain([self.habits.with_way(op, &mut self.rng)]);
+        self.trace.events.extend(events.map(|op| Event::new(self.thread, Op::Graph(op))));
         match op {
-            GraphOp::Root { object } | GraphOp::Borrow { object } | GraphOp::Publish { object } => {
+            GraphOp::Root { object, .. } | GraphOp::Borrow { object } | GraphOp::Publish { object } => {
                 if !self.roots.contains(&object) {
                     self.roots.push(object);
                 }
@@ -114,7 +126,7 @@ impl<'a> Heap<'a> {
                 self.roots.iter().rposition(|&root| root == object).map(|position| self.roots.remove(position));
                 return;
             }
-            GraphOp::Store { object, slot, target } | GraphOp::Init { object, slot, target } => {
+            GraphOp::Store { object, slot, target, .. } | GraphOp::Init { object, slot, target } => {
                 *self.place(object, slot) = target;
             }
             GraphOp::Copy { object, slot, source, from, count } => {
@@ -143,7 +155,7 @@ impl<'a> Heap<'a> {
         let most_bytes = weighted(self.rng.u8(..), &[(80, 0), (120, 16), (50, 100), (1, 10_000)]);
         let size = self.rng.u32(..=most_bytes);
         let slots = if hold == Hold::Ephemeron { 2 } else { slots };
-        let mut layout = Layout { slots, size, hold, form: self.forms[self.rng.usize(..2)] };
+        let mut layout = Layout { slots, size, hold, form: self.forms[self.rng.usize(..2)], way: 0 };
         if !self.promises.admits(GraphOp::New { object, layout, rooted }) {
             layout.hold = Hold::Strong;
         }
@@ -155,7 +167,7 @@ impl<'a> Heap<'a> {
     }
 
     pub fn store(&mut self, object: ObjectId, slot: Slot, target: ObjectId) {
-        self.emit(GraphOp::Store { object, slot, target });
+        self.emit(GraphOp::Store { object, slot, target, way: 0 });
     }
 
     /// An object that a strong path leads to, a few steps from a root.
@@ -219,6 +231,7 @@ impl<'a> Heap<'a> {
     /// Ends with as many full collections as it takes to show garbage that stays.
     pub fn finish(mut self, drops_all: bool) -> Trace {
         const MOST_CYCLES: u32 = 8;
+        self.set_habits(Habits::default());
         if self.is_in_cycle {
             self.emit(GraphOp::collect(Work::Finish));
         }

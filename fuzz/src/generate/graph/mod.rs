@@ -1,6 +1,7 @@
 //! Reads a recipe as a trace for a garbage collector, which asks only what its contract promises.
 
 mod edits;
+mod habits;
 mod heap;
 mod shapes;
 
@@ -10,11 +11,14 @@ use lmatrace::Trace;
 
 use super::{magnitude, weighted};
 use crate::recipe::Recipe;
+use habits::Habits;
 use heap::{Heap, Pace};
 pub use shapes::Shape;
 
 /// Deep enough to overflow the stack of a marker that recurses.
 const LONG_CHAIN: usize = 1_000_000;
+/// An edit takes a hundred times as long when the collector works at each allocation.
+const MOST_EDITS_WHILE_COLLECTING: usize = 16;
 
 pub fn generate(promises: &Promises, may_use_threads: bool, Recipe { head, phases }: &Recipe) -> Trace {
     // The long chain takes seconds to replay, so it must be rare.
@@ -23,7 +27,7 @@ pub fn generate(promises: &Promises, may_use_threads: bool, Recipe { head, phase
     }
     let is_threaded = may_use_threads && promises.has(Feature::Threads);
     let threads = weighted(head.threads, &[(12, 1), (is_threaded.into(), 2), (is_threaded.into(), 3)]);
-    let most = weighted(head.length, &[(3, 8), (8, 40), (6, 200), (1, 1500)]);
+    let most = weighted(head.length, &[(10, 8), (24, 24), (12, 80), (3, 300), (1, 1500)]);
     let mut heap = Heap::new(promises, head.seed.into(), threads);
     for phase in phases {
         heap.rng = Rng::with_seed(phase.seed.into());
@@ -32,20 +36,24 @@ pub fn generate(promises: &Promises, may_use_threads: bool, Recipe { head, phase
         heap.pace = Pace::new(promises, if head.schedule < 200 { head.mode } else { phase.setup }, phase.spread);
         // Most traces also keep to two kinds of object.
         heap.forms = if phase.entry < 160 { head.shared_seed } else { phase.size }.to_le_bytes();
+        let habits = Habits::new(promises, if phase.order < 176 { head.seed } else { phase.seed }.into());
+        let most_edits = if habits.opening.is_empty() { usize::MAX } else { MOST_EDITS_WHILE_COLLECTING };
+        heap.set_habits(habits);
         let count = magnitude((f64::from(phase.count) / 255.0).sqrt(), most) as usize;
-        weighted(phase.shape, shapes::WEIGHTS).build(&mut heap, count);
+        weighted(phase.shape, shapes::WEIGHTS).build(&mut heap, count.min(most_edits));
     }
     heap.finish(head.ending >= 128)
 }
 
-/// One shape of about this many objects or edits, with few enough collections that a large one stays quick to check.
+/// One shape of about this many objects or edits, with the same number of collections at any size.
 pub fn workload(promises: &Promises, shape: Shape, size: usize, seed: u64) -> Trace {
     const COLLECTOR_STEPS: f64 = 200.0;
-    const MOST_INSPECTED: f64 = 4e6;
     let mut heap = Heap::new(promises, seed, 1);
-    let objects = size.max(1) as f64;
-    let steps = COLLECTOR_STEPS.min(MOST_INSPECTED / objects);
-    heap.pace = Pace { rate: (steps / objects).min(0.3), most_steps: size as u64, ..Pace::new(promises, 0, 0) };
+    heap.pace = Pace {
+        rate: (COLLECTOR_STEPS / size.max(1) as f64).min(0.3),
+        most_steps: size as u64,
+        ..Pace::new(promises, 0, 0)
+    };
     shape.build(&mut heap, size);
     heap.finish(true)
 }

@@ -145,7 +145,7 @@ fn ephemerons(heap: &mut Heap<'_>, count: usize) {
         heap.maybe_step();
     }
     let first = heap.target(keys, 0);
-    heap.emit(GraphOp::Root { object: first });
+    heap.emit(GraphOp::Root { object: first, way: 0 });
     heap.emit(GraphOp::Unroot { object: keys });
 }
 
@@ -158,7 +158,7 @@ fn finalizer(heap: &mut Heap<'_>) {
         match step {
             Step::Arm => {
                 let resurrects = heap.rng.bool();
-                heap.emit(GraphOp::Finalizer { object, resurrects });
+                heap.emit(GraphOp::Finalizer { object, resurrects, way: 0 });
             }
             Step::Fill => {
                 let target = if heap.rng.bool() { heap.reachable() } else { Some(edits::any_object(heap, false)) };

@@ -1,5 +1,6 @@
 //! Executes steps on a garbage collector, by way of the oracle's mutator.
 
+mod host;
 mod port;
 
 use std::io;
@@ -34,11 +35,7 @@ impl Host {
     pub fn bind(candidate: &Candidate, mode: &Mode, library: &mut Library) -> Result<Self, String> {
         let promises = candidate.contract.collector.clone().ok_or("it is no collector")?;
         let settings = if let Mode::Check(settings) = mode { Some(settings) } else { None };
-        let port = Port::open(
-            candidate.collector_table(library)?,
-            &promises,
-            settings.is_some_and(|it| it.options.logs_calls),
-        )?;
+        let port = Port::open(candidate.collector_table(library)?, &promises, settings.map(|it| &it.options))?;
         let port = Box::leak(Box::new(port));
         let ignored = settings.map(|it| it.options.ignored.clone());
         let mutator = Mutator::new(Inspector::new(port, promises, ignored, settings.map_or(0, |it| it.seed)));

@@ -7,40 +7,29 @@ use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
 use lma_candidate::{Feature, Promises};
-use lma_oracle::graph::{Collector, Data, LoggedCall, Notice, Ref, View};
-use lma_port::collector::{self, Host, NO_ROOT, Request, TABLE};
+use lma_oracle::graph::{Answer, Collector, Data, LoggedCall, Notice, Ref, View};
+use lma_port::collector::{self, NO_ROOT, RUNTIME_TABLE, Request, Runtime, TABLE};
 use lma_sys::ticks;
 use lmatrace::ObjectId;
-use lmatrace::graph::{CLASS, Hold, Layout, Slot, Work};
+use lmatrace::graph::{CLASS, Hold, Layout, Refusal, Slot, Way, Work};
 
+use super::host;
+use crate::Options;
 use crate::protocol::message::{self, Report};
 use crate::worker;
 
-static NOTICES: Mutex<Vec<Notice>> = Mutex::new(Vec::new());
-static HOST: Host = {
-    fn note(notice: Notice) {
-        NOTICES.lock().expect("a panic ends the worker").push(notice);
-    }
-    extern "C" fn freed(object: ObjectId) {
-        note(Notice::Freed(object));
-    }
-    extern "C" fn finalized(object: ObjectId) {
-        note(Notice::Finalized(object));
-    }
-    extern "C" fn worked() {
-        note(Notice::Worked);
-    }
-    Host { freed, finalized, worked }
-};
-
 /// Calls never overlap, so its counters need no locked instruction.
 pub struct Port {
-    table: &'static collector::Collector,
+    gc: &'static collector::Collector,
+    runtime: &'static Runtime,
     logs_calls: bool,
+    way: AtomicU8,
+    /// For each call of the current event that can fail.
+    refusal: Mutex<Refusal>,
     calls: AtomicU64,
     /// Spent inside the collector.
     ticks: AtomicU64,
@@ -88,6 +77,8 @@ impl<N: Into<i64>> Argument<N> for (N,) {
 #[derive(Clone, Copy, PartialEq)]
 enum Effect {
     Changes,
+    /// It changes the heap, and gives a status.
+    Answers,
     Gives,
     OnlyGives,
     Views,
@@ -95,16 +86,25 @@ enum Effect {
 
 /// Logs and times a call of a function that `open` has found to be there.
 macro_rules! call {
-    ($port:ident, $effect:ident, $function:ident($($argument:expr),*)) => {{
-        let text = || format!("gc->{}({})", stringify!($function), <[String]>::join(&[$($argument.text()),*], ", "));
-        let function = $port.table.$function.expect("the contract admits the event");
+    ($port:ident, $effect:ident, $function:ident($($argument:expr),*)) => {
+        call!($port, $effect, gc.$function($($argument),*))
+    };
+    ($port:ident, $effect:ident, $table:ident.$function:ident($($argument:expr),*)) => {{
+        let name = concat!(stringify!($table), "->", stringify!($function));
+        let text = || format!("{name}({})", <[String]>::join(&[$($argument.text()),*], ", "));
+        let function = $port.$table.$function.expect("the contract admits the event");
         // SAFETY: see the top of the file.
         $port.timed(Effect::$effect, text, || unsafe { function($($argument.raw()),*) })
     }};
 }
 
 impl Port {
-    pub fn open(table: &'static collector::Collector, promises: &Promises, logs_calls: bool) -> Result<Self, String> {
+    /// A replay that only measures has no `options`.
+    pub fn open(
+        (table, runtime): (&'static collector::Collector, &'static Runtime),
+        promises: &Promises,
+        options: Option<&Options>,
+    ) -> Result<Self, String> {
         let lacks = |feature| !promises.has(feature);
         let functions = [
             ("open", table.open.is_some()),
@@ -120,13 +120,27 @@ impl Port {
             ("set_weak", table.set_weak.is_some() || lacks(Feature::WeakModes)),
             ("set_finalizer", table.set_finalizer.is_some() || lacks(Feature::Finalizers)),
         ];
-        if let Some((name, _)) = functions.into_iter().find(|function| !function.1) {
-            return Err(format!("{TABLE} needs the function {name}"));
+        let runtime_functions = [
+            ("open", runtime.open.is_some() || lacks(Feature::Pressure)),
+            ("set_way", runtime.set_way.is_some() || lacks(Feature::Ways)),
+            ("tune", runtime.tune.is_some() || lacks(Feature::Tuning)),
+            ("retain", runtime.retain.is_some() || runtime.release.is_none() && lacks(Feature::Counted)),
+            ("release", runtime.release.is_some() || runtime.retain.is_none()),
+        ];
+        for (table, functions) in [(TABLE, &functions[..]), (RUNTIME_TABLE, &runtime_functions)] {
+            if let Some((name, _)) = functions.iter().find(|function| !function.1) {
+                return Err(format!("{table} needs the function {name}"));
+            }
         }
+        let (logs_calls, way, refusal) = (options.is_some_and(|it| it.logs_calls), 0.into(), Refusal::NONE.into());
         let ([calls, spent, busy_nanos], opened) = (Default::default(), (Instant::now(), ticks()));
         // SAFETY: nothing has been called yet.
-        match table.open.map_or(lma_port::EINVAL, |open| unsafe { open(&HOST) }) {
-            lma_port::OK => Ok(Self { table, logs_calls, calls, ticks: spent, opened, busy_nanos }),
+        runtime.open.inspect(|open| unsafe { open(host::for_runtime(options.is_some())) });
+        // SAFETY: only the runtime has been opened.
+        match table.open.map_or(lma_port::EINVAL, |open| unsafe { open(&host::HOST) }) {
+            lma_port::OK => {
+                Ok(Self { gc: table, runtime, logs_calls, way, refusal, calls, ticks: spent, opened, busy_nanos })
+            }
             status => Err(format!("the collector does not open: {}", std::io::Error::from_raw_os_error(status))),
         }
     }
@@ -150,8 +164,13 @@ impl Port {
         thread_local!(static THREAD: u32 = THREADS.fetch_add(1, Relaxed));
         self.calls.store(self.calls() + 1, Relaxed);
         if self.logs_calls {
-            let result = (effect != Effect::Changes)
-                .then(|| format!("{}{}", if effect == Effect::Views { 'v' } else { 'r' }, self.calls()));
+            let letter = match effect {
+                Effect::Changes => None,
+                Effect::Answers => Some('s'),
+                Effect::Gives | Effect::OnlyGives => Some('r'),
+                Effect::Views => Some('v'),
+            };
+            let result = letter.map(|letter| format!("{letter}{}", self.calls()));
             let only_reads = matches!(effect, Effect::OnlyGives | Effect::Views);
             let call = LoggedCall { thread: THREAD.with(|number| *number), result, text: text(), only_reads };
             message::send(worker::SOCKET, &Report::Calling(call)).ok();
@@ -167,22 +186,69 @@ impl Port {
         result
     }
 
+    /// Makes a call under the event's refusal. A reproducer goes on only if the `outcome`, an expression, is the same.
+    fn refusing<T>(&self, call: impl FnOnce() -> T, outcome: impl FnOnce(&T) -> String) -> T {
+        let refusal @ Refusal { skip, count, every } = *self.refusal.lock().expect("a panic ends the worker");
+        if count == 0 {
+            return call();
+        }
+        self.log(Effect::Changes, || format!("refuse({skip}, {count}, {every})"));
+        host::refuse(refusal);
+        let result = call();
+        host::refuse(Refusal::NONE);
+        let outcome = outcome(&result);
+        self.log(Effect::Changes, || format!("go_on_if({outcome})"));
+        result
+    }
+
+    fn answer(&self, call: impl FnOnce() -> c_int) -> Answer {
+        match self.refusing(call, |status| format!("s{} == {status}", self.calls())) {
+            lma_port::OK => Answer::Done,
+            lma_port::ENOMEM => Answer::OutOfMemory,
+            _ => Answer::Declined,
+        }
+    }
+
     fn numbered(&self, found: Option<collector::Ref>) -> Option<Ref> {
         found.map(|found| Ref { address: found.0.expose_provenance(), call: self.calls() })
     }
 
     pub fn attach(&self) {
-        self.table.attach.inspect(|_| call!(self, Changes, attach()));
+        self.gc.attach.inspect(|_| call!(self, Changes, attach()));
     }
 
     pub fn detach(&self) {
-        self.table.detach.inspect(|_| call!(self, Changes, detach()));
+        self.gc.detach.inspect(|_| call!(self, Changes, detach()));
     }
 }
 
 impl Collector for Port {
+    fn prepare(&self, way: Way, refusal: Refusal) {
+        *self.refusal.lock().expect("a panic ends the worker") = refusal;
+        if self.runtime.set_way.is_some() && self.way.load(Relaxed) != way {
+            self.way.store(way, Relaxed);
+            call!(self, Changes, runtime.set_way((way,)));
+        }
+    }
+
+    fn tune(&self, parameter: u8, value: u8) {
+        call!(self, Changes, runtime.tune((parameter,), (value,)))
+    }
+
+    fn retain(&self, object: Ref) {
+        self.runtime.retain.inspect(|_| call!(self, Changes, runtime.retain(object)));
+    }
+
+    fn release(&self, object: Ref) {
+        call!(self, Changes, runtime.release(object))
+    }
+
+    fn needs_release(&self) -> bool {
+        self.runtime.release.is_some()
+    }
+
     fn allocate(&self, id: ObjectId, layout: Layout, data: &[u8], root: Option<u32>) -> Option<Ref> {
-        let Layout { slots, size, hold, form } = layout;
+        let Layout { slots, size, hold, form, .. } = layout;
         assert_eq!(data.len(), size as usize);
         let request =
             Request { id, data: data.as_ptr(), size, root: root.unwrap_or(NO_ROOT), slots, hold: hold as u8, form };
@@ -190,15 +256,15 @@ impl Collector for Port {
         let text =
             || format!("allocate({id}, {slots}, {size}, LMA_{}, {form}, {})", hold.to_string().to_uppercase(), root());
         // SAFETY: see the top of the file.
-        self.numbered(self.timed(Effect::Gives, text, || unsafe { self.table.allocate?(&request) }))
+        let call = || self.numbered(self.timed(Effect::Gives, text, || unsafe { self.gc.allocate?(&request) }));
+        self.refusing(call, |found| format!("r{} {} NULL", self.calls(), if found.is_some() { "!=" } else { "==" }))
     }
 
     fn collect(&self, work: Work, steps: u32) {
         let text = || format!("gc->collect(LMA_{}, {steps})", work.to_string().to_uppercase());
-        self.timed(Effect::Changes, text, || {
-            // SAFETY: see the top of the file.
-            self.table.collect.map(|collect| unsafe { collect(work as c_int, steps) })
-        });
+        // SAFETY: see the top of the file.
+        let call = || self.gc.collect.map(|collect| unsafe { collect(work as c_int, steps) });
+        self.refusing(|| self.timed(Effect::Changes, text, call), |_| "1".into());
     }
 
     fn root(&self, root: u32) -> Option<Ref> {
@@ -214,7 +280,7 @@ impl Collector for Port {
     }
 
     fn peek(&self, object: Ref, slot: Slot) -> Option<Ref> {
-        self.numbered(match self.table.peek {
+        self.numbered(match self.gc.peek {
             Some(_) => call!(self, OnlyGives, peek(object, (slot,))),
             None => call!(self, OnlyGives, load(object, (slot,))),
         })
@@ -222,11 +288,7 @@ impl Collector for Port {
 
     fn find(&self, object: ObjectId) -> Option<Ref> {
         // SAFETY: see the top of the file.
-        self.numbered(self.timed(
-            Effect::Gives,
-            || format!("gc->find({object})"),
-            || unsafe { self.table.find?(object) },
-        ))
+        self.numbered(self.timed(Effect::Gives, || format!("gc->find({object})"), || unsafe { self.gc.find?(object) }))
     }
 
     /// This call is not timed, since a real mutator would not make it.
@@ -234,7 +296,7 @@ impl Collector for Port {
         self.log(Effect::Views, || format!("view({})", object.text()));
         let mut view = collector::View { id: 0, address: std::ptr::null(), data: std::ptr::null_mut() };
         // SAFETY: see the top of the file.
-        unsafe { self.table.view.expect("open has found it")(object.raw(), &mut view) };
+        unsafe { self.gc.view.expect("open has found it")(object.raw(), &mut view) };
         View {
             id: view.id,
             address: view.address.addr(),
@@ -243,31 +305,32 @@ impl Collector for Port {
         }
     }
 
-    fn store(&self, object: Ref, slot: Slot, target: Option<Ref>, is_first: bool) -> bool {
-        match self.table.initialise.filter(|_| is_first) {
-            Some(_) => call!(self, Changes, initialise(object, (slot,), target)) == lma_port::OK,
-            None => call!(self, Changes, store(object, (slot,), target)) == lma_port::OK,
-        }
+    fn store(&self, object: Ref, slot: Slot, target: Option<Ref>, is_first: bool) -> Answer {
+        self.answer(|| match self.gc.initialise.filter(|_| is_first) {
+            Some(_) => call!(self, Answers, initialise(object, (slot,), target)),
+            None => call!(self, Answers, store(object, (slot,), target)),
+        })
     }
 
-    fn copy(&self, object: Ref, slot: Slot, source: Ref, from: Slot, count: u16) -> bool {
-        call!(self, Changes, copy(object, (slot,), source, (from,), (count,))) == lma_port::OK
+    fn copy(&self, object: Ref, slot: Slot, source: Ref, from: Slot, count: u16) -> Answer {
+        self.answer(|| call!(self, Answers, copy(object, (slot,), source, (from,), (count,))))
     }
 
-    fn pin(&self, object: Ref, is_pinned: bool) -> bool {
-        self.table.pin.is_none() || call!(self, Changes, pin(object, (c_int::from(is_pinned),))) == lma_port::OK
+    fn pin(&self, object: Ref, is_pinned: bool) -> Answer {
+        let call = || call!(self, Answers, pin(object, (c_int::from(is_pinned),)));
+        self.gc.pin.map_or(Answer::Done, |_| self.answer(call))
     }
 
-    fn set_weak(&self, object: Ref, is_weak: bool) -> bool {
-        call!(self, Changes, set_weak(object, (c_int::from(is_weak),))) == lma_port::OK
+    fn set_weak(&self, object: Ref, is_weak: bool) -> Answer {
+        self.answer(|| call!(self, Answers, set_weak(object, (c_int::from(is_weak),))))
     }
 
-    fn set_finalizer(&self, object: Ref, root: Option<u32>) -> bool {
-        call!(self, Changes, set_finalizer(object, (root.unwrap_or(NO_ROOT),))) == lma_port::OK
+    fn set_finalizer(&self, object: Ref, root: Option<u32>) -> Answer {
+        self.answer(|| call!(self, Answers, set_finalizer(object, (root.unwrap_or(NO_ROOT),))))
     }
 
-    fn publish(&self, object: Ref) -> bool {
-        self.table.publish.is_none() || call!(self, Changes, publish(object)) == lma_port::OK
+    fn publish(&self, object: Ref) -> Answer {
+        self.gc.publish.map_or(Answer::Done, |_| self.answer(|| call!(self, Answers, publish(object))))
     }
 
     fn write_address(&self, object: View, target: View) {
@@ -277,7 +340,7 @@ impl Collector for Port {
     }
 
     fn take_notices(&self) -> Vec<Notice> {
-        std::mem::take(&mut *NOTICES.lock().expect("a panic ends the worker"))
+        host::take_notices()
     }
 
     fn calls(&self) -> u64 {
