@@ -10,6 +10,7 @@ mod convert;
 mod corpus;
 mod diff;
 mod dump;
+mod explain;
 mod explore;
 mod export;
 mod fuzz;
@@ -39,6 +40,7 @@ use clap::{Parser, Subcommand};
 
 const OVERVIEW: &str = "\
 Examples:
+  lma-lab explain -- ./service                 why is its memory so high?
   lma-lab compare -- ./service                 which allocator should I ship?
   lma-lab diff old.lmat new.lmat               did this commit make it worse?
   lma-lab record -o app.lmat -- ./app          is that crash my code...
@@ -65,6 +67,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Explain(explain::Args),
     Compare(compare::Args),
     Record(record::Args),
     Diff(diff::Args),
@@ -137,6 +140,7 @@ fn run(Cli { command, verbose }: Cli) -> anyhow::Result<ExitCode> {
         log.with_writer(std::io::stderr).log_internal_errors(false).init();
     }
     match command {
+        Command::Explain(args) => explain::run(args),
         Command::Compare(args) => compare::run(args),
         Command::Record(args) => record::run(args),
         Command::Diff(args) => diff::run(args),

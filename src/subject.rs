@@ -91,6 +91,14 @@ impl Args {
         };
         Ok(Subject { trace, program: Some(program.into()), named: (&self.command[0]).into(), _scratch: scratch })
     }
+
+    /// Records a running process.
+    pub fn attach(&self, pid: u32, options: &lma_recorder::Options) -> anyhow::Result<Subject> {
+        let scratch = tempfile::tempdir().context("cannot make a temporary directory")?;
+        let trace = self.output.clone().unwrap_or(scratch.path().join("trace.lmat"));
+        lma_recorder::record_running(pid, &trace, options, |note| terminal::tell(note))?;
+        Ok(Subject { trace, program: None, named: format!("process {pid}").into(), _scratch: scratch })
+    }
 }
 
 impl Drop for Subject {

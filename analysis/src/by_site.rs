@@ -28,6 +28,11 @@ pub(crate) struct Site {
 pub(crate) trait Observer {
     fn mark(&mut self, _mark: &Mark) {}
 
+    /// Whether the event is accounted at all.
+    fn wants(&self, _checked: &Checked) -> bool {
+        true
+    }
+
     /// The profile includes the event.
     fn event(&mut self, _checked: &Checked, _profile: &Profile) {}
 }
@@ -41,8 +46,10 @@ impl BySite {
             observer.mark(mark);
             Ok(())
         })? {
-            profile.push(&checked, trace.streams());
-            observer.event(&checked, &profile);
+            if observer.wants(&checked) {
+                profile.push(&checked, trace.streams());
+                observer.event(&checked, &profile);
+            }
         }
 
         let unknown = StackFrame::new(NO_SITE, "", 0);

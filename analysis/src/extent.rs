@@ -1,11 +1,13 @@
 //! Decides how much of a trace's work the timed replays do: which blocks they fill, and which processes they play.
 
 use std::collections::BTreeMap;
-
-use lma_replayer::measure::{Extent, MemoryPlan};
-use lmatrace::{ProcessId, ProcessSummary};
 use std::time::Duration;
 
+use lma_replayer::Options;
+use lma_replayer::measure::{Extent, MemoryPlan};
+use lmatrace::{ProcessId, ProcessSummary};
+
+use crate::program::Program;
 use crate::workload::{PAGE, Workload};
 
 /// A trace does not say which pages its program used. Blocks up to the first size are taken to be used. So are those
@@ -20,6 +22,10 @@ const FEWEST_PROCESSES: u64 = 16;
 const WORK_PER_PROCESS: u64 = 50_000;
 /// What an allocator's first calls in a fresh process cost, in the units of [`Workload::work`].
 const STARTING_WORK: u64 = 2000;
+
+/// What a worker may need, as a multiple of the bytes that it fills and beside them.
+const HEAP_FACTOR: u64 = 3;
+const WORKER_BYTES: u64 = 32 << 20;
 
 /// At how many even steps a process's memory is read.
 const STEPS: u32 = 160;
@@ -38,15 +44,21 @@ pub fn of(workload: &Workload, fill_limit: u64) -> Extent {
 
 pub fn following(process: &ProcessSummary, idle: Duration) -> MemoryPlan {
     let ProcessSummary { process, calls, peak_live_bytes, .. } = *process;
-    MemoryPlan { process, calls, peak_live_bytes, steps: STEPS, idle }
+    MemoryPlan { process, calls, peak_live_bytes, steps: STEPS, idle, maintains: false }
 }
 
-/// What a trace's samples say about the peak of its largest process, as far as that fits in `memory`.
-pub fn sampled_resident(workload: &Workload, memory: u64) -> Option<u64> {
+/// The real peak of the program's largest process. A trace's samples tell it too, as far as that fits in memory.
+pub fn resident(program: Option<&Program>, workload: &Workload, options: &Options) -> Option<u64> {
     /// About as much as a program can touch between two samples.
     const UNSEEN_BYTES: u64 = 64 << 20;
-    let sampled = workload.largest_process().peak_resident_bytes?;
-    Some(sampled.saturating_add(UNSEEN_BYTES)).filter(|&bytes| bytes <= memory / 3 / workload.overlap())
+    let sampled = workload.largest_process().peak_resident_bytes.map(|bytes| bytes.saturating_add(UNSEEN_BYTES));
+    let measured = program.map(|program| program.recorded.peak_rss_bytes as u64);
+    measured.or(sampled.filter(|&bytes| bytes <= options.memory / HEAP_FACTOR / workload.overlap()))
+}
+
+/// How many candidates can be replayed side by side, if each fills this many bytes.
+pub fn workers_that_fit(filled: u64, options: &Options) -> usize {
+    (options.memory / filled.saturating_mul(HEAP_FACTOR).saturating_add(WORKER_BYTES)).max(1) as usize
 }
 
 /// The size up to which blocks are filled. Larger ones count as reserved and never used.

@@ -8,7 +8,9 @@ pub(crate) fn is_wrapper(function: &str) -> bool {
     // A Rust method is spelled `<alloc::vec::Vec<T> as Trait>::method` or `<T as alloc::slice::Trait>::method`.
     let path = function.trim_start_matches('<').trim_start_matches("T as ");
     let own_name = function.rsplit("::").next().unwrap_or(function).to_ascii_lowercase();
-    LIBRARIES.iter().any(|library| path.starts_with(library)) || VERBS.iter().any(|verb| own_name.contains(verb))
+    LIBRARIES.iter().any(|library| path.starts_with(library))
+        || VERBS.iter().any(|verb| own_name.contains(verb))
+        || own_name.ends_with("alloc")
 }
 
 /// Whether it is the address of code without a symbol, as in `libz.so.1+0x4f21`.
@@ -18,6 +20,6 @@ pub(crate) fn is_address(function: &str) -> bool {
 }
 
 /// On one line, and without anything that a terminal would obey.
-pub(crate) fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }

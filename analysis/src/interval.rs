@@ -9,7 +9,7 @@ const RESOLUTION: f64 = 0.01;
 /// The whole range of fewer samples than this carries more than that risk, so their least width is doubled.
 const ENOUGH_SAMPLES: usize = 7;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Interval {
     pub median: f64,
     pub low: f64,

@@ -189,7 +189,7 @@ impl Profile {
         let weight = match (streams.sample_bytes(), site) {
             (None, _) => 1.0,
             (Some(_), None) => return (UNSAMPLED, 0.0),
-            (Some(_), Some(_)) => (streams.sampled_bytes(size).unwrap_or(0.0) / size.max(1) as f64).max(1.0) as f32,
+            (Some(mean), Some(_)) => SideStreams::sampled_blocks(size, mean) as f32,
         };
         let number = site.map_or(0, |site| site.get() as usize);
         if number >= self.indices.len() {

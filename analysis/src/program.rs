@@ -135,7 +135,7 @@ impl Program {
         Ok(file.into())
     }
 
-    pub(crate) fn caveats(&self) -> Vec<String> {
+    pub fn caveats(&self) -> Vec<String> {
         let failed = self.recorded.status().filter(|status| !status.success());
         let served = &self.recorded.served;
         let mixed = served.busiest().map(|it| (allocator_name(it), served.share(it) * 100.0));

@@ -45,7 +45,6 @@ pub struct Workload {
     pub(crate) fills: BTreeMap<ProcessId, Fills>,
     /// The most objects that each process has had live at once.
     #[serde(skip)]
-    #[expect(unused)]
     pub(crate) peak_objects: BTreeMap<ProcessId, u64>,
     /// The most of any one process, as in `LiveBlocks::peaks`.
     #[serde(skip)]

@@ -124,8 +124,13 @@ impl SideStreams {
     /// If sites are sampled, how many bytes an allocation of this size that has one stands for: its size over its
     /// chance of being sampled. The sum of these is an unbiased estimate.
     pub fn sampled_bytes(&self, size: u64) -> Option<f64> {
-        let chance = -(-(size as f64) / self.sample_bytes? as f64).exp_m1();
-        Some(if size == 0 { 0.0 } else { size as f64 / chance })
+        Some(size as f64 * Self::sampled_blocks(size, self.sample_bytes?))
+    }
+
+    /// How many blocks of its size a sampled one stands for, if there are `sample_bytes` between two samples.
+    #[inline]
+    pub fn sampled_blocks(size: u64, sample_bytes: u64) -> f64 {
+        if size == 0 { 1.0 } else { -1.0 / (-(size as f64) / sample_bytes as f64).exp_m1() }
     }
 
     /// Adds to the totals of the events what only the marks tell.

@@ -1,22 +1,24 @@
 //! Puts the choice into words.
 
-use super::choice::{self, Choice, Figure, Ground, REAL_CPU_TIME, REAL_PEAK, REAL_TIME, REPLAY_TIME};
+use super::choice::{self, Choice, Figure, Ground, REAL_CPU_TIME, REAL_MEAN, REAL_PEAK, REAL_TIME, REPLAY_TIME};
 use super::preload;
 use super::result::{Entry, Recommendation};
-use crate::interval::leaders;
 use crate::program::Program;
 use crate::units::{bytes, seconds};
 use crate::workload::Workload;
 
 /// A leaner candidate is worth a mention from this much on.
-const WORTHWHILE_BYTES: u64 = 1 << 20;
+const WORTHWHILE_BYTES: f64 = (1 << 20) as f64;
 
 pub fn recommend(entries: &[Entry], workload: &Workload, program: Option<&Program>) -> Option<Recommendation> {
     let program_seconds = program.map(|program| program.recorded.cpu_seconds);
-    let Choice { entry, ground } = choice::choose(entries, program_seconds)?;
+    let by_speed = choice::choose(entries, program_seconds)?;
+    let fastest = by_speed.entry;
+    let by_memory = workload.duration.and_then(|duration| choice::leaner(entries, fastest, duration.as_secs_f64()));
+    let Choice { entry, ground } = by_memory.unwrap_or(by_speed);
     let sound: Vec<_> = entries.iter().filter(|entry| entry.can_be_advised()).collect();
     let baseline = entries.iter().find(|entry| entry.is_baseline);
-    let confirmed = matches!(ground, Ground::FasterInRealRuns | Ground::NoGainInRealRuns);
+    let confirmed = matches!(ground, Ground::FasterInRealRuns | Ground::NoGainInRealRuns | Ground::LeanerInRealRuns);
     let has_rivals = sound.iter().any(|other| other.name != entry.name);
 
     let mut reasons = match (ground, baseline) {
@@ -25,6 +27,11 @@ pub fn recommend(entries: &[Entry], workload: &Workload, program: Option<&Progra
         }
         (Ground::TooShort, _) => vec!["The trace is too short to tell allocators apart. Record more work.".into()],
         (Ground::FasterInRealRuns | Ground::FasterInReplay, Some(baseline)) => gains(entry, baseline),
+        (Ground::LeanerInRealRuns | Ground::LeanerInReplay, _) => {
+            let mut reasons = gains(entry, fastest);
+            reasons.insert(0, format!("It needs far less memory than {}, and costs little or no speed.", fastest.name));
+            reasons
+        }
         (Ground::NoBaseline, _) => {
             Vec::from_iter(entry.seconds.map(|time| format!("The replay takes {} with it.", seconds(time.median))))
         }
@@ -86,16 +93,20 @@ fn gains(entry: &Entry, baseline: &Entry) -> Vec<String> {
         Some(peak) => Some(format!("Its memory peaks at {}.", change(peak, bytes))),
         None => pair(Entry::peak_interval).map(|peak| format!("The heap peaks at {}.", change(peak, bytes))),
     };
-    [real, cpu, predicted, memory].into_iter().flatten().collect()
+    let mean = pair(REAL_MEAN).or(pair(Entry::mean_interval));
+    let mean = mean.filter(|(ours, theirs)| (ours - theirs).abs() >= WORTHWHILE_BYTES);
+    let mean = mean.map(|mean| format!("Over the program's time it averages {}.", change(mean, bytes)));
+    [real, cpu, predicted, memory, mean].into_iter().flatten().collect()
 }
 
 fn leaner(entry: &Entry, sound: &[&Entry]) -> Option<String> {
-    let leanest = leaders(sound.iter().copied(), Entry::peak_interval);
+    let leanest = choice::leanest(sound.iter().copied());
     let lean = leanest.iter().find(|lean| lean.is_baseline).or(leanest.first())?;
-    let (less, more) = (lean.peak_rss_bytes?, entry.peak_rss_bytes?);
+    let (less, more) = (lean.memory_interval()?.median, entry.memory_interval()?.median);
     let is_leaner = less + WORTHWHILE_BYTES <= more && leanest.iter().all(|lean| lean.name != entry.name);
-    let (less, more) = (bytes(less as f64), bytes(more as f64));
-    is_leaner.then(|| format!("If memory matters more, take {}: its heap peaks at {less}, not {more}.", lean.name))
+    let (less, more) = (bytes(less), bytes(more));
+    let figure = if lean.mean_interval().is_some() { "averages" } else { "peaks at" };
+    is_leaner.then(|| format!("If memory matters more, take {}: its heap {figure} {less}, not {more}.", lean.name))
 }
 
 fn doubt(entry: &Entry, sound: &[&Entry], workload: &Workload) -> &'static str {

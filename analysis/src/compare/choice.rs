@@ -14,6 +14,11 @@ const WORTHWHILE_SHARE_OF_REPLAY: f64 = 0.05;
 const WORTHWHILE_SHARE_OF_PROGRAM: f64 = 0.01;
 /// Real runs confirm the baseline only if they leave no room for a gain of this share.
 const UNSEEN_SHARE: f64 = 0.05;
+/// Memory outweighs a little speed if it saves both this share and this many bytes over the program's time.
+const WORTHWHILE_SHARE_OF_MEMORY: f64 = 0.3;
+const WORTHWHILE_BYTES: f64 = (16 << 20) as f64;
+/// Its peak may then be higher by this share.
+const HIGHER_PEAK: f64 = 0.25;
 
 pub type Figure = fn(&Entry) -> Option<Interval>;
 
@@ -21,12 +26,16 @@ pub const REPLAY_TIME: Figure = |entry| entry.seconds;
 pub const REAL_TIME: Figure = |entry| Some(entry.enough_real_runs()?.seconds);
 pub const REAL_CPU_TIME: Figure = |entry| Some(entry.enough_real_runs()?.cpu_seconds);
 pub const REAL_PEAK: Figure = |entry| Some(entry.enough_real_runs()?.peak_rss_bytes);
+pub const REAL_MEAN: Figure = |entry| entry.enough_real_runs()?.mean_rss_bytes;
 
 /// What a choice rests on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ground {
     FasterInRealRuns,
     FasterInReplay,
+    /// It needs far less memory than the fastest, and is about as fast.
+    LeanerInRealRuns,
+    LeanerInReplay,
     /// The best of the others, since the baseline has failed or is not among the candidates.
     NoBaseline,
     // With these the baseline stays.
@@ -79,6 +88,37 @@ pub fn choose(entries: &[Entry], program_seconds: Option<f64>) -> Option<Choice<
     Some(Choice { entry: baseline, ground: if is_confirmed { Ground::NoGainInRealRuns } else { Ground::NoGainSeen } })
 }
 
+/// By memory over the program's time, and among those that tie in that by the peak.
+pub fn leanest<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Vec<&'a Entry> {
+    leaders(leaders(entries, Entry::memory_interval), Entry::peak_interval)
+}
+
+/// A choice to make in place of `fastest`, for a program that runs this many `seconds`.
+pub fn leaner<'a>(entries: &'a [Entry], fastest: &Entry, seconds: f64) -> Option<Choice<'a>> {
+    let pair = |rival: &Entry, figure: Figure| figure(fastest).zip(figure(rival));
+    let saves = |(before, after): (Interval, Interval), share: f64| {
+        after.high < before.low && before.median - after.median >= WORTHWHILE_BYTES.max(before.median * share)
+    };
+    let ground = |rival: &Entry| {
+        let loss = |figure| clear_gain(fastest, rival, figure).unwrap_or(0.0);
+        let (before, after) = pair(rival, Entry::peak_interval)?;
+        let is_leaner = saves(pair(rival, Entry::mean_interval)?, WORTHWHILE_SHARE_OF_MEMORY);
+        if !is_leaner || after.median > before.median * (1.0 + HIGHER_PEAK) {
+            return None;
+        }
+        let Some(time) = REAL_TIME(fastest) else {
+            return (loss(REPLAY_TIME) <= seconds * WORTHWHILE_SHARE_OF_PROGRAM).then_some(Ground::LeanerInReplay);
+        };
+        // The real figure includes what is not heap, so no share of it is asked for.
+        let is_borne_out = saves(pair(rival, REAL_MEAN)?, 0.0);
+        let is_as_fast = loss(REAL_TIME).max(loss(REAL_CPU_TIME)) <= time.median * UNSEEN_SHARE;
+        (is_borne_out && is_as_fast).then_some(Ground::LeanerInRealRuns)
+    };
+    let able = leanest(entries.iter().filter(|rival| rival.can_be_advised() && ground(rival).is_some()));
+    let entry = able.iter().copied().find(|entry| entry.is_baseline).or_else(|| best(able.clone()))?;
+    Some(Choice { entry, ground: ground(entry)? })
+}
+
 /// The seconds saved, if the intervals are apart.
 fn clear_gain(rival: &Entry, baseline: &Entry, figure: Figure) -> Option<f64> {
     let (before, after) = figure(baseline).zip(figure(rival)).filter(|(before, after)| after.high < before.low)?;
@@ -100,7 +140,9 @@ pub fn predicted_gain(rival: &Entry, baseline: &Entry, program_seconds: Option<f
 
 /// Each figure in turn breaks the ties of the one before.
 fn best(mut pool: Vec<&Entry>) -> Option<&Entry> {
-    for figure in [REAL_TIME, REAL_CPU_TIME, REPLAY_TIME, REAL_PEAK, Entry::peak_interval] {
+    for figure in
+        [REAL_TIME, REAL_CPU_TIME, REPLAY_TIME, REAL_MEAN, REAL_PEAK, Entry::mean_interval, Entry::peak_interval]
+    {
         if pool.iter().all(|entry| figure(entry).is_some()) {
             pool = leaders(pool, figure);
         }
@@ -114,7 +156,7 @@ mod tests {
 
     use super::Ground::*;
     use super::*;
-    use crate::compare::result::{FEWEST_REAL_RUNS, RealRuns};
+    use crate::compare::result::{FEWEST_REAL_RUNS, Memory, RealRuns};
 
     fn about(median: f64, spread: f64) -> Interval {
         Interval { median, low: median - spread, high: median + spread }
@@ -182,6 +224,29 @@ mod tests {
         let entries = [entry("old", 0.03, None), entry("a", 0.01, None)];
         let grounds = [0.1, 9.0].map(|seconds| choose(&entries, Some(seconds)).unwrap().ground);
         assert_eq!(grounds, [FasterInReplay, NoGainSeen]);
+    }
+
+    fn holding(mebibytes: (f64, f64), real_mean: f64, mut entry: Entry) -> Entry {
+        let [mean, peak, real] = [mebibytes.0, mebibytes.1, real_mean].map(|it| about(it * 1048576.0, 9999.0));
+        entry.real.iter_mut().for_each(|runs| runs.mean_rss_bytes = Some(real));
+        Entry {
+            memory: Some(Memory { peak_rss_bytes: peak, mean_rss_bytes: Some(mean), ..Memory::default() }),
+            ..entry
+        }
+    }
+
+    #[test]
+    fn far_less_memory_over_time_wins_if_it_costs_little_speed() {
+        let ground =
+            |fast: Entry, lean: Entry| leaner(&[lean], &holding((90.0, 100.0), 95.0, fast), 10.0).map(|it| it.ground);
+        let replayed = |memory, time| ground(entry("old", 0.3, None), holding(memory, 0.0, entry("a", time, None)));
+        assert_eq!(replayed((30.0, 105.0), 0.35), Some(LeanerInReplay));
+        assert_eq!(
+            [replayed((30.0, 105.0), 0.5), replayed((80.0, 85.0), 0.3), replayed((30.0, 150.0), 0.3)],
+            [None; 3]
+        );
+        let run = |mean, time| ground(old(), holding((30.0, 100.0), mean, entry("a", 0.9, Some((time, 0.01)))));
+        assert_eq!([run(35.0, 1.03), run(90.0, 1.0), run(35.0, 1.2)], [Some(LeanerInRealRuns), None, None]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::choice::leanest;
 use super::preload::{Preload, drop_in, lacks_new};
 use super::result::{Entry, FEWEST_REAL_RUNS, RealRuns};
 use super::settings::Settings;
@@ -203,8 +204,11 @@ fn choose(entries: &[Entry], workload: &Workload) -> Vec<usize> {
     let median = |it: usize| entries[it].seconds.map_or(f64::INFINITY, |seconds| seconds.median);
     able.sort_by(|&one, &other| median(one).total_cmp(&median(other)));
     let tied = leaders(&able, |&it| entries[it].seconds);
-    let chosen =
-        able.iter().enumerate().filter(|(rank, it)| workload.is_threaded || *rank < LEADERS || tied.contains(it));
+    let leanest = leanest(entries.iter().filter(|it| it.is_contender())).first().map(|lean| &lean.name);
+    let is_chosen = |(rank, it): &(usize, &usize)| {
+        workload.is_threaded || *rank < LEADERS || tied.contains(it) || leanest == Some(&entries[**it].name)
+    };
+    let chosen = able.iter().enumerate().filter(is_chosen);
     entries.iter().position(|entry| entry.is_baseline).into_iter().chain(chosen.map(|(_, &it)| it)).collect()
 }
 

@@ -5,7 +5,7 @@
 //! `advice`). The terminal, JSON and the report all show the one [`Comparison`].
 
 mod advice;
-mod baseline;
+pub(crate) mod baseline;
 mod choice;
 mod collectors;
 mod confirm;
@@ -23,7 +23,7 @@ use lma_replayer::measure::PARTS;
 use lmatrace::Reader;
 
 use crate::extent;
-use crate::interval::{self, Interval};
+use crate::interval;
 use crate::program::Program;
 use crate::workload::Workload;
 
@@ -62,24 +62,21 @@ pub fn compare(
     Entry::make_names_unique(&mut entries);
     let named = workload.allocator();
     baseline::mark(&mut entries, program, named);
-    let resident = program.map(|program| program.recorded.peak_rss_bytes as u64);
-    let resident = resident.or_else(|| extent::sampled_resident(&workload, settings.options.memory));
+    let resident = extent::resident(program, &workload, &settings.options);
     let environment = environment::allocator_settings(&entries, program.is_some());
 
     let conclude = |entries: &[Entry], method: &Method| {
         // Fewer rounds give figures to show, but no interval to rank by.
         let ranked = if method.repetitions >= PARTS { entries } else { &[] };
-        let names = |figure: fn(&Entry) -> Option<Interval>| {
-            let leaders = interval::leaders(ranked.iter().filter(|entry| entry.is_contender()), figure);
-            leaders.into_iter().map(|entry| entry.name.clone()).collect()
-        };
+        let contenders = || ranked.iter().filter(|entry| entry.is_contender());
+        let names = |leaders: Vec<&Entry>| leaders.into_iter().map(|entry| entry.name.clone()).collect();
         let baseline = entries.iter().find(|entry| entry.is_baseline && (program.is_some() || named.is_some()));
         Comparison {
             recommendation: advice::recommend(ranked, &workload, program).filter(|_| !workload.is_collector),
             baseline: baseline.map(|entry| entry.name.clone()).or(named.map(|name| name.to_string())),
             knows_resident: resident.is_some(),
-            fastest: names(|entry| entry.seconds),
-            leanest: names(Entry::memory_interval),
+            fastest: names(interval::leaders(contenders(), |entry| entry.seconds)),
+            leanest: names(choice::leanest(contenders())),
             allocators: entries.to_vec(),
             method: method.clone(),
             environment: environment.clone(),

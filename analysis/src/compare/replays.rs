@@ -18,9 +18,6 @@ const MOST_ROUNDS: usize = 41;
 const LONG_TRACE_CALLS: u64 = 2_000_000;
 /// How often memory is measured if there are threads. With one thread, a heap takes the same course each time.
 const THREADED_MEMORY_PASSES: usize = 3;
-/// What a worker may need, as a multiple of the bytes that it fills and beside them.
-const HEAP_FACTOR: u64 = 3;
-const WORKER_BYTES: u64 = 32 << 20;
 
 /// Hears what comes next, and sees the figures so far.
 type Listener<'a> = &'a dyn Fn(&str, &[Entry], &Method);
@@ -68,8 +65,7 @@ impl<'a> Replays<'a> {
         }
         let passed: Vec<_> = (0..entries.len()).filter(|&index| entries[index].is_contender()).collect();
         let filled = self.workload.filled_peak(self.fill_limit).saturating_mul(self.workload.overlap());
-        let each_needs = filled.saturating_mul(HEAP_FACTOR).saturating_add(WORKER_BYTES);
-        let together = (self.settings.options.memory / each_needs).max(1) as usize;
+        let together = extent::workers_that_fit(filled, &self.settings.options);
         self.groups = passed.chunks(together).map(|members| self.group(members, entries)).collect();
         if self.groups.is_empty() {
             self.groups.push(self.group(&[], entries));

@@ -142,7 +142,7 @@ pub struct Entry {
     pub(crate) census: Option<Census>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Memory {
     pub peak_rss_bytes: Interval,
     /// Of all processes together, averaged over the program's time. `None` if the trace has no times.

@@ -52,6 +52,9 @@ impl Comparison {
                 or_unavailable(entry.seconds.map(range)),
                 size(entry.peak_rss_bytes),
             ]
+            .into_iter()
+            .chain(self.workload.duration.map(|_| size(entry.mean_interval().map(|it| it.median as u64))))
+            .collect()
         };
         let mut notes = vec![format!(
             "{} calls, with {} live at the peak. Times are medians of {} replays; overlapping intervals are a tie.",
@@ -85,7 +88,8 @@ impl Comparison {
             (!settings.is_empty()).then(|| format!("Measured with these from the shell: {}", settings.join(" "))),
         );
         notes.extend(self.allocators.iter().flat_map(remarks));
-        let head = vec!["allocator", "status", "", "time", "interval", "peak RSS"];
+        let mut head = vec!["allocator", "status", "", "time", "interval", "peak RSS"];
+        head.extend(self.workload.duration.map(|_| "mean RSS"));
         Table {
             title: "Replay",
             head,

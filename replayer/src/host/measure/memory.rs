@@ -29,6 +29,8 @@ pub struct MemoryPlan {
     pub steps: u32,
     /// How long its workers are left alone after their last call, on their own clock.
     pub idle: Duration,
+    /// Whether they are then asked to give memory back.
+    pub maintains: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, serde::Serialize)]
@@ -53,6 +55,7 @@ pub struct Footprint {
     pub end_rss_bytes: Option<u64>,
     pub timeline: Vec<Reading>,
     pub after_idle: Option<Reading>,
+    pub after_maintain: Option<u64>,
 }
 
 impl Benchmark {
@@ -102,8 +105,25 @@ impl MemoryMeter {
         Reading { calls, time_ns, live_bytes, rss_bytes: usage.rss, pss_bytes: usage.pss }
     }
 
-    /// Reads every worker, and says whether that was the process which is followed.
-    pub fn take(&mut self, state: &mut State, pause: &Pause<'_>) -> bool {
+    /// Takes the figures that the plan wants once the followed process has made its last call.
+    pub fn after_end(&mut self, state: &State, pause: &mut Pause<'_>) {
+        if !pause.is_last || pause.process != self.plan.process {
+            return;
+        }
+        if !self.plan.idle.is_zero() {
+            pause.play(Action::Idle, self.plan.idle.as_micros().try_into().unwrap_or(u64::MAX));
+            for (subject, usage) in usages(pause) {
+                self.footprints[subject].after_idle = Some(self.reading(usage, state.now));
+            }
+        }
+        if self.plan.maintains {
+            pause.play(Action::Maintain, 0);
+            usages(pause).for_each(|(subject, usage)| self.footprints[subject].after_maintain = Some(usage.rss));
+        }
+    }
+
+    /// Reads every worker.
+    pub fn take(&mut self, state: &mut State, pause: &Pause<'_>) {
         let is_followed = pause.process == self.plan.process;
         let moment = if pause.is_last { state.now } else { state.due };
         let held = moment.time - std::mem::replace(&mut state.latest_read, moment).time;
@@ -128,7 +148,6 @@ impl MemoryMeter {
         if moment.calls >= state.next_calls {
             state.next_calls = moment.calls + self.plan.calls.div_ceil(self.plan.steps.into()).max(1);
         }
-        is_followed
     }
 }
 
@@ -167,25 +186,21 @@ impl Meter for MemoryMeter {
     }
 
     fn read(&mut self, state: &mut State, pause: &mut Pause<'_>) {
-        if self.take(state, pause) && pause.is_last && !self.plan.idle.is_zero() {
-            pause.play(Action::Idle, self.plan.idle.as_micros().try_into().unwrap_or(u64::MAX));
-            for (subject, usage) in usages(pause) {
-                self.footprints[subject].after_idle = Some(self.reading(usage, state.now));
-            }
-        }
+        self.take(state, pause);
+        self.after_end(state, pause);
     }
 }
 
 /// Resident bytes, without the pages of files: code is shared with every other user of a library.
 #[derive(Clone, Copy)]
-pub(super) struct Usage {
-    pub rss: u64,
+struct Usage {
+    rss: u64,
     pss: Option<u64>,
     /// From the kernel's high-water mark, which also sees what came and went between two readings.
     peak: u64,
 }
 
-pub(super) fn usages<'a>(pause: &'a Pause<'_>) -> impl Iterator<Item = (usize, Usage)> + 'a {
+fn usages<'a>(pause: &'a Pause<'_>) -> impl Iterator<Item = (usize, Usage)> + 'a {
     let lab = pause.worker(0).and_then(|worker| Usage::of(&worker.process()?));
     let candidates = pause.subjects().skip(1);
     candidates.filter_map(move |(subject, worker)| Some((subject, Usage::of(&worker.process()?)?.less(lab?))))

@@ -7,7 +7,7 @@ use lmatrace::{Checked, Reader, SiteId};
 use procfs::process::Process;
 
 use super::benchmark::Benchmark;
-use super::memory::{MemoryMeter, MemoryPlan, Reading, State, usages};
+use super::memory::{Footprint, MemoryMeter, MemoryPlan, Reading, State};
 use super::pace::Marks;
 use super::round::{Meter, Pause};
 use crate::protocol::batch::Action;
@@ -46,17 +46,15 @@ impl Survey<'_> {
 
 impl Benchmark {
     /// Shows `look` the first candidate's heap at each reading. The extent has only the plan's process.
-    ///
-    /// Gives the resident bytes after the candidate has at last been asked to give memory back.
     pub fn survey(
         &mut self,
         trace: Reader<'_>,
         plan: MemoryPlan,
         look: impl FnMut(Survey<'_>),
-    ) -> Result<Option<u64>, lmatrace::Error> {
+    ) -> Result<Footprint, lmatrace::Error> {
         let (marks, memory) = (Marks::default(), MemoryMeter::new(self, plan));
-        let surveyor = Surveyor { memory, marks: &marks, cells: Vec::new(), look, after_maintain: None };
-        Ok(self.run(trace, &marks, surveyor)?.after_maintain)
+        let surveyor = Surveyor { memory, marks: &marks, cells: Vec::new(), look };
+        Ok(self.run(trace, &marks, surveyor)?.memory.footprints.swap_remove(SUBJECT))
     }
 }
 
@@ -65,7 +63,6 @@ struct Surveyor<'a, F> {
     marks: &'a Marks,
     cells: Vec<Block>,
     look: F,
-    after_maintain: Option<u64>,
 }
 
 impl<F: FnMut(Survey<'_>)> Surveyor<'_, F> {
@@ -111,9 +108,7 @@ impl<F: FnMut(Survey<'_>)> Meter for Surveyor<'_, F> {
 
     fn read(&mut self, state: &mut State, pause: &mut Pause<'_>) {
         self.memory.take(state, pause);
-        if self.survey(pause).is_some() && pause.is_last {
-            pause.play(Action::Maintain, 0);
-            self.after_maintain = usages(pause).next().map(|(_, usage)| usage.rss);
-        }
+        self.survey(pause);
+        self.memory.after_end(state, pause);
     }
 }
