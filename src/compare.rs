@@ -106,7 +106,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
         terminal::print_json(&comparison)?;
     } else {
-        terminal::print(describe(&comparison, args.details))?;
+        terminal::print(describe(tables(&comparison, args.details), &comparison))?;
     }
     saved.context("cannot write the report")?;
     Ok(comparison.exit_code().into())
@@ -181,13 +181,18 @@ fn entries(args: &Args) -> anyhow::Result<(Vec<Entry>, Vec<PathBuf>)> {
     Ok((entries, files))
 }
 
-fn describe(comparison: &Comparison, details: bool) -> String {
+fn tables(comparison: &Comparison, details: bool) -> Vec<Table> {
     let mut tables = vec![comparison.replay_table()];
     tables.extend(comparison.real_table());
     tables.extend(comparison.collector_table());
     if details {
         tables.extend([comparison.memory_table(), comparison.latency_table()]);
     }
+    tables
+}
+
+/// The tables, then the caveats and the recommendation.
+pub fn describe(tables: Vec<Table>, comparison: &Comparison) -> String {
     let table = |Table { title, head, words, rows, notes }| {
         format!("{title}\n{}\n{}", terminal::table(&head, words, rows), notes.join("\n"))
     };

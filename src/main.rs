@@ -32,6 +32,7 @@ mod slice;
 mod subject;
 mod terminal;
 mod test;
+mod tune;
 mod verify;
 
 use std::process::ExitCode;
@@ -43,6 +44,7 @@ Examples:
   lma-lab explain -- ./service                 why is its memory so high?
   lma-lab compare -- ./service                 which allocator should I ship?
   lma-lab diff old.lmat new.lmat               did this commit make it worse?
+  lma-lab tune --for memory -- ./service       ...and with which settings?
   lma-lab record -o app.lmat -- ./app          is that crash my code...
   lma-lab replay app.lmat -a jemalloc          ...or the allocator?
   lma-lab fuzz -a ./libmine.so                 what breaks my allocator or collector?
@@ -69,6 +71,7 @@ struct Cli {
 enum Command {
     Explain(explain::Args),
     Compare(compare::Args),
+    Tune(tune::Args),
     Record(record::Args),
     Diff(diff::Args),
     Replay(replay::Args),
@@ -142,6 +145,7 @@ fn run(Cli { command, verbose }: Cli) -> anyhow::Result<ExitCode> {
     match command {
         Command::Explain(args) => explain::run(args),
         Command::Compare(args) => compare::run(args),
+        Command::Tune(args) => tune::run(args),
         Command::Record(args) => record::run(args),
         Command::Diff(args) => diff::run(args),
         Command::Replay(args) => replay::run(args),

@@ -40,6 +40,7 @@ struct Trial {
     timed: Vec<Run>,
     /// A hash of what each run printed.
     outputs: Vec<u64>,
+    keeps_outputs: bool,
 }
 
 fn failed(cause: impl std::fmt::Display) -> String {
@@ -49,6 +50,33 @@ fn failed(cause: impl std::fmt::Display) -> String {
 impl Confirmation<'_> {
     /// The error says why real runs can tell nothing.
     pub fn run(&self, entries: &mut [Entry]) -> Result<(), String> {
+        self.check_program()?;
+        let chosen = choose(entries, self.workload);
+        if chosen.len() < 2 {
+            return Err("no other allocator that passed can be preloaded into a program".into());
+        }
+        let mut trials = self.trials(&chosen, entries)?;
+        let outcome =
+            self.time(&mut trials, entries, &|_| false).and_then(|()| self.judge_outputs(&mut trials, entries));
+        outcome.inspect_err(|_| entries.iter_mut().for_each(|entry| entry.real = None))
+    }
+
+    /// The same for two tunings, which may stop early once the result `is_settled`. Their output is not compared, since a
+    /// program that reports its own time or memory is meant to print something else.
+    pub fn run_pair(
+        &self,
+        entries: &mut [Entry],
+        pair: [usize; 2],
+        is_settled: &dyn Fn(&[Entry]) -> bool,
+    ) -> Result<(), String> {
+        self.check_program()?;
+        let mut trials = self.trials(&pair, entries)?;
+        trials.iter_mut().for_each(|trial| (trial.outputs, trial.keeps_outputs) = (Vec::new(), false));
+        let outcome = self.time(&mut trials, entries, is_settled);
+        outcome.inspect_err(|_| entries.iter_mut().for_each(|entry| entry.real = None))
+    }
+
+    fn check_program(&self) -> Result<(), String> {
         let recorded = &self.program.recorded;
         if recorded.status().and_then(|status| status.code()).is_none() {
             return Err("a signal ended the program, so it cannot be run the same way again".into());
@@ -59,19 +87,15 @@ impl Confirmation<'_> {
         if let names @ [_, ..] = &recorded.served.out_of_reach[..] {
             return Err(format!("a preloaded allocator would not take the calls of {}", names.join(", ")));
         }
-        let chosen = choose(entries, self.workload);
-        if chosen.len() < 2 {
-            return Err("no other allocator that passed can be preloaded into a program".into());
-        }
+        Ok(())
+    }
+
+    fn trials(&self, chosen: &[usize], entries: &mut [Entry]) -> Result<Vec<Trial>, String> {
         let mut trials = Vec::new();
-        for entry in chosen {
+        for &entry in chosen {
             trials.extend(self.verify(entry, entries)?);
         }
-        if trials.len() < 2 {
-            return Err("the program did not run on any other allocator".into());
-        }
-        let outcome = self.time(&mut trials, entries).and_then(|()| self.judge_outputs(&mut trials, entries));
-        outcome.inspect_err(|_| entries.iter_mut().for_each(|entry| entry.real = None))
+        if trials.len() < 2 { Err("the program did not run on any other allocator".into()) } else { Ok(trials) }
     }
 
     /// Records one run, which is not timed, to see whether the allocator really serves the program.
@@ -94,10 +118,21 @@ impl Confirmation<'_> {
         // This run of the baseline comes before all others, so it shows output that changes with the clock.
         let outputs = Vec::from_iter(entry.is_baseline.then_some(output));
         let order = Order { env: preload.env, limit, ..Order::default() };
-        Ok((!entry.is_out_of_reach).then_some(Trial { entry: index, order, timed: Vec::new(), outputs }))
+        Ok((!entry.is_out_of_reach).then_some(Trial {
+            entry: index,
+            order,
+            timed: Vec::new(),
+            outputs,
+            keeps_outputs: true,
+        }))
     }
 
-    fn time(&self, trials: &mut Vec<Trial>, entries: &mut [Entry]) -> Result<(), String> {
+    fn time(
+        &self,
+        trials: &mut Vec<Trial>,
+        entries: &mut [Entry],
+        is_settled: &dyn Fn(&[Entry]) -> bool,
+    ) -> Result<(), String> {
         let start = Instant::now();
         for round in 1..=MOST_ROUNDS {
             fastrand::shuffle(trials);
@@ -108,13 +143,14 @@ impl Confirmation<'_> {
                 );
                 if let Some((run, output)) = self.attempt(&trial.order, &mut entries[trial.entry])? {
                     trial.timed.push(run);
-                    trial.outputs.push(output);
+                    trial.outputs.extend(trial.keeps_outputs.then_some(output));
                 }
             }
             trials.retain(|trial| entries[trial.entry].real_failure.is_none());
             self.report(trials, entries);
             let is_clear = || intervals(trials, |run| run.seconds).into_iter().flatten().all(Interval::is_narrow);
-            if round >= FEWEST_REAL_RUNS && (start.elapsed() >= self.settings.patience || is_clear()) {
+            let is_enough = round >= FEWEST_REAL_RUNS && (start.elapsed() >= self.settings.patience || is_clear());
+            if is_enough || is_settled(entries) {
                 break;
             }
         }

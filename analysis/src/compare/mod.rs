@@ -8,14 +8,14 @@ mod advice;
 pub(crate) mod baseline;
 mod choice;
 mod collectors;
-mod confirm;
+pub(crate) mod confirm;
 mod environment;
-mod preload;
-mod replays;
+pub(crate) mod preload;
+pub(crate) mod replays;
 mod report;
 mod result;
 mod settings;
-mod tables;
+pub(crate) mod tables;
 
 use std::path::Path;
 

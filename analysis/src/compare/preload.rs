@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use lma_recorder::allocator_name;
 use lma_replayer::Candidate;
-use object::Object;
 
 use super::result::Entry;
 use crate::program::Program;
@@ -109,9 +108,7 @@ pub fn lacks_new(entry: &Entry, program: &Program, workload: &Workload) -> Optio
 }
 
 fn defines_new(library: &Path) -> bool {
-    let bytes = std::fs::read(library).unwrap_or_default();
-    let exports = object::File::parse(&bytes[..]).and_then(|file| file.exports()).unwrap_or_default();
-    exports.iter().any(|export| export.name() == b"_Znwm")
+    lma_sys::elf::exports(library).is_ok_and(|exports| exports.contains("_Znwm"))
 }
 
 /// The line for a shell, or `None` if there is nothing to change. The error says why no command will do.
@@ -126,13 +123,8 @@ pub fn command(entry: &Entry, program: Option<&Program>, shows_arguments: bool) 
     if !can_be_named(library) {
         return Err("LD_PRELOAD cannot name a path with a space or a colon: move the library, then preload it.".into());
     }
-    let quote = |word: &OsStr| match word.to_str().map(shlex::try_quote) {
-        Some(Ok(quoted)) => Ok(quoted.into_owned()),
-        _ => Err("No line can be shown, since a path or an argument is not valid UTF-8.".to_owned()),
-    };
-    let assign = |(name, value): (String, OsString)| quote(&value).map(|value| format!("{name}={value}"));
     let library = (!candidate.is_system()).then_some(library);
-    let mut words = variables(candidate, library, program).into_iter().map(assign).collect::<Result<Vec<_>, _>>()?;
+    let words = assignments(variables(candidate, library, program))?;
     if entry.is_out_of_reach {
         return Err(match candidate.is_system() && program.is_some_and(|program| !is_tuning(entry, program)) {
             true => "The program links or preloads another allocator itself, which has to be taken out.".into(),
@@ -143,10 +135,43 @@ pub fn command(entry: &Entry, program: Option<&Program>, shows_arguments: bool) 
             ),
         });
     }
+    line(words, program, shows_arguments).map(Some)
+}
+
+/// The same line with a remark, if one is needed. An allocator that cannot be preloaded still has settings to apply.
+pub fn tuning_command(
+    entry: &Entry,
+    program: Option<&Program>,
+    shows_arguments: bool,
+) -> (Option<String>, Option<String>) {
+    match (command(entry, program, shows_arguments), &entry.candidate) {
+        (Ok(line), _) => (line, None),
+        (Err(_), Some(candidate)) if !candidate.env.is_empty() && !entry.is_out_of_reach => {
+            let settings = candidate.env.iter().map(|(name, value)| (name.clone(), value.into())).collect();
+            let remark =
+                format!("The line holds only the settings, and needs a program that already uses {}.", entry.name);
+            (assignments(settings).and_then(|words| line(words, program, shows_arguments)).ok(), Some(remark))
+        }
+        (Err(obstacle), _) => (None, Some(obstacle)),
+    }
+}
+
+fn quote(word: &OsStr) -> Result<String, String> {
+    match word.to_str().map(shlex::try_quote) {
+        Some(Ok(quoted)) => Ok(quoted.into_owned()),
+        _ => Err("No line can be shown, since a path or an argument is not valid UTF-8.".into()),
+    }
+}
+
+fn assignments(variables: Vec<(String, OsString)>) -> Result<Vec<String>, String> {
+    variables.into_iter().map(|(name, value)| quote(&value).map(|value| format!("{name}={value}"))).collect()
+}
+
+fn line(mut words: Vec<String>, program: Option<&Program>, shows_arguments: bool) -> Result<String, String> {
     match program.map(|program| &program.command[..]) {
         None => words.push("PROGRAM".into()),
         Some([name, _, ..]) if !shows_arguments => words.extend([quote(name)?, "\"$@\"".into()]),
         Some(command) => words.extend(command.iter().map(|word| quote(word)).collect::<Result<Vec<_>, _>>()?),
     }
-    Ok(Some(words.join(" ")))
+    Ok(words.join(" "))
 }

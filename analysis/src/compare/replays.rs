@@ -23,8 +23,8 @@ const THREADED_MEMORY_PASSES: usize = 3;
 type Listener<'a> = &'a dyn Fn(&str, &[Entry], &Method);
 
 pub struct Replays<'a> {
-    trace: &'a Path,
-    workload: &'a Workload,
+    pub trace: &'a Path,
+    pub workload: &'a Workload,
     settings: &'a Settings,
     progress: Listener<'a>,
     /// Blocks above this size count as reserved and never used.
@@ -64,9 +64,7 @@ impl<'a> Replays<'a> {
             }
         }
         let passed: Vec<_> = (0..entries.len()).filter(|&index| entries[index].is_contender()).collect();
-        let filled = self.workload.filled_peak(self.fill_limit).saturating_mul(self.workload.overlap());
-        let together = extent::workers_that_fit(filled, &self.settings.options);
-        self.groups = passed.chunks(together).map(|members| self.group(members, entries)).collect();
+        self.groups = passed.chunks(self.together()).map(|members| self.group(members, entries)).collect();
         if self.groups.is_empty() {
             self.groups.push(self.group(&[], entries));
         }
@@ -79,6 +77,16 @@ impl<'a> Replays<'a> {
         }
         self.time(entries)?;
         Ok(self.report(entries))
+    }
+
+    /// How many candidates fit in memory together.
+    pub fn together(&self) -> usize {
+        let filled = self.workload.filled_peak(self.fill_limit).saturating_mul(self.workload.overlap());
+        extent::workers_that_fit(filled, &self.settings.options)
+    }
+
+    pub fn benchmark(&self, candidates: &[Candidate]) -> Benchmark {
+        Benchmark::new(candidates, &self.settings.options, self.extent.clone())
     }
 
     fn announce(&self, activity: &str, entries: &[Entry]) {
@@ -117,7 +125,7 @@ impl<'a> Replays<'a> {
         }
     }
 
-    fn check(&self, entry: &mut Entry) -> Result<(), Error> {
+    pub fn check(&self, entry: &mut Entry) -> Result<(), Error> {
         let Some(candidate) = entry.candidate.clone() else { return Ok(()) };
         let mut trace = Reader::open(self.trace)?;
         let header = trace.header().clone();
@@ -141,7 +149,7 @@ impl<'a> Replays<'a> {
 
     fn group(&self, members: &[usize], entries: &[Entry]) -> Group {
         let candidates: Vec<_> = members.iter().filter_map(|&index| entries[index].candidate.clone()).collect();
-        let benchmark = Benchmark::new(&candidates, &self.settings.options, self.extent.clone());
+        let benchmark = self.benchmark(&candidates);
         let subjects = benchmark.subjects();
         let (timings, footprints) = (vec![Timings::default(); subjects], vec![Vec::new(); subjects]);
         Group { benchmark, entries: members.into(), timings, footprints }
@@ -211,7 +219,7 @@ impl Group {
 }
 
 /// The course over time is that of the pass with the median peak.
-fn memory(footprints: &[Footprint]) -> Option<Memory> {
+pub fn memory(footprints: &[Footprint]) -> Option<Memory> {
     let mut by_peak: Vec<_> = footprints.iter().filter_map(|it| Some((it.peak_rss_bytes?, it))).collect();
     by_peak.sort_by_key(|&(peak, _)| peak);
     let Footprint { timeline, after_idle, .. } = by_peak.get(by_peak.len() / 2)?.1.clone();
