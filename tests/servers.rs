@@ -171,3 +171,14 @@ fn redis_is_compared_under_its_benchmark() {
         assert!(entry(&result, "mimalloc")["real"].is_object() && !lab.path("socket").exists(), "{result}");
     }
 }
+
+#[test]
+fn a_server_that_is_started_as_another_user_is_refused_with_the_remedy() {
+    if rustix::process::geteuid().is_root() {
+        let lab = lab();
+        assert!(Command::new("chmod").args(["-R", "a+rwX"]).arg(lab.path("")).status().unwrap().success());
+        let outcome = serve(&lab, RECORD, READY, "touch loaded", &["sh", "-c", "setpriv --reuid 65534 ./server; exit"]);
+        assert_fails(outcome, 125, "server was started as another user");
+        assert!(!lab.path("loaded").exists());
+    }
+}

@@ -50,6 +50,7 @@ use crate::inspect::Obstacle;
 use crate::launches::Launches;
 use crate::memory::SharedMemory;
 pub use crate::note::Note;
+pub use crate::observed::is_recorded;
 pub use crate::options::{Options, Stacks};
 pub use crate::plan::BUILT_IN;
 use crate::program::Program;

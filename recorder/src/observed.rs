@@ -35,10 +35,7 @@ impl Observed {
     }
 
     pub fn pid(&self, memory: &SharedMemory) -> Option<i32> {
-        let is_rings = |mapping: &MemoryMap| {
-            Some(mapping.inode) == memory.inode()
-                && matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().contains(RINGS_NAME))
-        };
+        let is_rings = |mapping: &MemoryMap| Some(mapping.inode) == memory.inode() && has_rings_name(mapping);
         let is_it = |process: &Process| {
             process.pid as u32 != std::process::id()
                 && process.status().is_ok_and(|it| *it.nspid.iter().flatten().last().unwrap_or(&it.pid) == self.own_pid)
@@ -47,4 +44,13 @@ impl Observed {
         let elsewhere = || procfs::process::all_processes().ok()?.flatten().find(is_it);
         *self.pid.get_or_init(|| Some(Process::new(self.own_pid).ok().filter(is_it).or_else(elsewhere)?.pid))
     }
+}
+
+/// Whether a process takes part in any recording. `None` if its mappings cannot be read.
+pub fn is_recorded(process: &Process) -> Option<bool> {
+    Some(lma_sys::mappings(process)?.iter().any(has_rings_name))
+}
+
+fn has_rings_name(mapping: &MemoryMap) -> bool {
+    matches!(&mapping.pathname, MMapPath::Path(path) if path.to_string_lossy().contains(RINGS_NAME))
 }

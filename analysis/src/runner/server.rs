@@ -134,13 +134,16 @@ impl Driver<'_> {
             Ok(_) if has_crashed => format!("the server crashed{how}"),
             Ok(load) => {
                 // A replay needs the peak of the largest process.
-                let is_recorded = matches!(self.order.mode, Mode::Recorded { .. });
-                let peak_rss_bytes = if is_recorded { whole.peak_rss_bytes } else { load.peak_rss_bytes };
+                let peak_rss_bytes = if self.is_recorded() { whole.peak_rss_bytes } else { load.peak_rss_bytes };
                 let Run { served, is_cut_short, .. } = whole;
                 return Ok((Run { status: Some(0), peak_rss_bytes, served, is_cut_short, needed_kill, ..load }, false));
             }
         };
         Ok((Run { fault: Some(fault), ..Run::default() }, gave_up))
+    }
+
+    fn is_recorded(&self) -> bool {
+        matches!(self.order.mode, Mode::Recorded { .. })
     }
 
     fn start(&self) -> io::Result<Started> {
@@ -195,6 +198,14 @@ impl Driver<'_> {
     /// Gives the figures of the time in which the load ran.
     fn load(&self, started: &mut Started) -> Result<Run, Fault> {
         let (root, limit) = (started.root, self.order.limit.unwrap_or(Duration::MAX));
+        if self.is_recorded()
+            && let Some(name) = usage::unrecorded_program(root)
+        {
+            return Err(Fault::Other(format!(
+                "{name} was started as another user, and so cannot be recorded. Run lma-lab itself as that user, as in \
+                 `runuser -u USER -- lma-lab …`"
+            )));
+        }
         let (ports, cpu_before) = (usage::ports(root), usage::cpu_seconds(root));
         let (outcome, memory) =
             usage::memory_during(root, || self.finish(shell(&self.server.load), limit, Some(started)));

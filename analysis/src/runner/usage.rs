@@ -99,6 +99,20 @@ pub fn cpu_seconds(root: Pid) -> f64 {
     latest.0 as f64 / procfs::ticks_per_second() as f64
 }
 
+/// The name of the process that does the work below `root`, if it was started as another user and so is not recorded.
+pub fn unrecorded_program(root: Pid) -> Option<String> {
+    let recorded = |stat: &Stat| {
+        let process = Process::new(stat.pid).ok()?;
+        Some(process.uid().ok()? == rustix::process::geteuid().as_raw() || lma_recorder::is_recorded(&process)?)
+    };
+    let (others, ours): (Vec<_>, Vec<_>) =
+        Descendants::of(root).living().into_iter().partition(|it| recorded(it) == Some(false));
+    // What started them, such as `runuser`, does none of the work.
+    let mut workers = ours.iter().filter(|it| !ours.iter().chain(&others).any(|child| child.ppid == it.pid));
+    let largest = others.iter().max_by_key(|it| it.rss)?;
+    workers.all(|it| it.rss < largest.rss).then(|| largest.comm.clone())
+}
+
 fn tcp_sockets() -> impl Iterator<Item = TcpNetEntry> {
     [procfs::net::tcp(), procfs::net::tcp6()].into_iter().flatten().flatten()
 }
