@@ -273,6 +273,19 @@ fn a_candidate_without_operator_new_does_not_replace_a_linked_allocator_that_has
 }
 
 #[test]
+fn calls_by_a_linked_allocator_s_own_names_stay_with_it() {
+    let lab = Lab::new();
+    if !lab.has_allocator("jemalloc") {
+        return;
+    }
+    let body =
+        "void *mallocx(size_t, int), dallocx(void *, int); for (int i = 0; i < 20000; i++) dallocx(mallocx(50, 0), 0);";
+    build(&lab, body, &[&library_of(&lab, "jemalloc")]);
+    let result = lab.run(&format!("{QUICKLY} --json {} -- ./app", witnesses(&lab, &["plain"]))).json();
+    assert!(entry(&result, "plain")["real_remark"].as_str().unwrap().contains("stayed on jemalloc"), "{result}");
+}
+
+#[test]
 fn only_stable_output_must_stay_the_same() {
     let lab = Lab::new();
     let candidates = witnesses(&lab, &["plain"]);

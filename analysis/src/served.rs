@@ -26,8 +26,12 @@ pub struct Served {
 impl Served {
     pub fn of(workload: &Workload, allocators: &Allocators) -> Self {
         let mut libraries = BTreeMap::<OsString, u64>::new();
-        for (library, work) in workload.work.iter().filter_map(|(&it, work)| Some((allocators.of(it)?, work))) {
-            *libraries.entry(library.into()).or_default() += work;
+        for summary in &workload.summary.processes {
+            let (process, work) = (summary.process, workload.work.get(&summary.process));
+            let Some((library, &work)) = allocators.of(process).zip(work) else { continue };
+            // Each block that another library made also goes back to that one.
+            let direct = (2.0 * allocators.direct_blocks(process) as f64 / summary.calls as f64).min(1.0);
+            *libraries.entry(library.into()).or_default() += work - (work as f64 * direct) as u64;
         }
         let gaps = workload.summary.gaps.iter().filter(|gap| gap.cause != GapCause::Lost);
         let out_of_reach = gaps.map(|gap| gap.name.to_string()).collect();

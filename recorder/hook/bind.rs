@@ -45,12 +45,17 @@ macro_rules! entry_points {
     };
 }
 
+/// What jemalloc, tcmalloc and mimalloc are known by.
+const OWN_NAMES: [&core::ffi::CStr; 3] = [c"mallocx", c"tc_malloc", c"mi_malloc"];
+
 /// If so, calls need no guard against nesting: glibc's allocator never calls an entry point from inside another.
 pub static ONLY_GLIBC_ALLOCATES: AtomicBool = AtomicBool::new(false);
 /// Whether the program's own `malloc` comes before the hook's, so that no block is the real allocator's.
 pub static PROGRAM_HAS_MALLOC: AtomicBool = AtomicBool::new(false);
 /// If the allocator has none, `aligned_alloc` is glibc's, whose blocks would crash the allocator's `free`.
 pub static HAS_ALIGNED_ALLOC: AtomicBool = AtomicBool::new(false);
+/// Whether a library other than the one that serves `malloc` has functions such as `mallocx`.
+pub static HAS_SECOND_ALLOCATOR: AtomicBool = AtomicBool::new(false);
 /// Whether every way to get a block from the program's allocator passes through the hook.
 pub static SEES_EVERY_CALL: AtomicBool = AtomicBool::new(false);
 
@@ -99,7 +104,7 @@ pub fn bind_all() {
             let is_allocator = allocator.is_none() && defines(c"malloc");
             allocator = allocator.or(is_allocator.then_some(*module));
             let is_glibc = module.is_glibc();
-            let has_extensions = is_allocator || [c"mallocx", c"tc_malloc", c"mi_malloc"].into_iter().any(defines);
+            let has_extensions = is_allocator || OWN_NAMES.into_iter().any(defines);
             let is_wanted = |entry: &&Entry| match entry.group {
                 Group::Glibc => is_glibc,
                 Group::Extension => has_extensions && !is_glibc,
@@ -117,6 +122,8 @@ pub fn bind_all() {
     let mut extensions = entry::found_in(&[Group::Extension]);
     ONLY_GLIBC_ALLOCATES
         .store(allocator.is_glibc() && extensions.clone().count() == 0 && built_in().is_none(), Relaxed);
+    let is_second = |entry: &Entry| OWN_NAMES.contains(&entry.name) && !allocator.contains(entry.real());
+    HAS_SECOND_ALLOCATOR.store(extensions.clone().any(is_second), Relaxed);
     PROGRAM_HAS_MALLOC.store(program_has_malloc, Relaxed);
     HAS_ALIGNED_ALLOC.store(allocator.defines(c"aligned_alloc"), Relaxed);
     if is_preloaded {

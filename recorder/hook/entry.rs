@@ -18,7 +18,8 @@ pub enum Group {
     Operator,
     /// Functions that start processes. The hook exports them.
     Process,
-    /// Others that only some versions of glibc have in libc itself. They are not exported, since programs test whether they exist.
+    /// Others that not every process has, as they depend on glibc's version or on the C++ library. They are not exported,
+    /// since programs test whether they exist.
     Recent,
 }
 

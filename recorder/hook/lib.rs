@@ -6,7 +6,7 @@
 //! Each module uses only those after it in this list.
 //!
 //! - `patch` and `built_in` take over an allocator that is compiled into the program.
-//! - `trampolines`, `attach`, `plugins`, `cxx`, `malloc`, `fork` and `exec` are called from outside.
+//! - `trampolines`, `attach`, `plugins`, `cxx`, `new_handler`, `malloc`, `fork` and `exec` are called from outside.
 //! - `calls` says what each kind of call records, and `thread` writes it.
 //! - `sampler` chooses the allocations that get a call site, and `unwind` walks their stacks.
 //! - `process` joins the recording, and `environment` passes the hook on to other programs.
@@ -35,6 +35,7 @@ mod fork;
 mod link;
 mod malloc;
 mod modules;
+mod new_handler;
 mod patch;
 #[allow(dead_code, reason = "the launcher uses the rest")]
 #[path = "../src/plan.rs"]
@@ -55,7 +56,7 @@ mod unwind;
 /// Runs after the constructors of the program's libraries, which may have made calls already.
 extern "C" fn on_load() {
     if link::is_preloaded() {
-        thread::current().show_modules();
+        thread::current().show_modules(None);
         fork::watch();
         environment::hide_additions();
         plugins::expect_more();

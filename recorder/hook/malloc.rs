@@ -4,9 +4,10 @@ use core::ffi::c_int;
 use core::ptr;
 use core::sync::atomic::Ordering::Relaxed;
 
-use crate::bind::PROGRAM_HAS_MALLOC;
+use crate::bind::{HAS_SECOND_ALLOCATOR, PROGRAM_HAS_MALLOC};
 use crate::calls::{Block, acquire, enter, release, resize};
 use crate::protocol::{Kind, PAGE};
+use crate::thread::{self, Caller};
 
 macro_rules! standard_entry_points {
     ($group:ident, #[$linkage:meta]) => {
@@ -54,28 +55,41 @@ entry_points! { Alias, #[unsafe(no_mangle)]
 // They are wrapped only in an allocator: glibc's and libbsd's versions call `malloc`, which is recorded.
 entry_points! { Extension, #[inline(never)]
     fn tc_malloc | tc_malloc_skip_new_handler | mi_malloc(real, size: usize) -> Block {
+        note_direct_call();
         acquire(Kind::Malloc, [size], || real(size))
     }
     fn tc_calloc | mi_calloc(real, count: usize, size: usize) -> Block {
+        note_direct_call();
         acquire(Kind::Calloc, [size, count], || real(count, size))
     }
-    fn mi_zalloc(real, size: usize) -> Block { acquire(Kind::Calloc, [size, 1], || real(size)) }
+    fn mi_zalloc(real, size: usize) -> Block {
+        note_direct_call();
+        acquire(Kind::Calloc, [size, 1], || real(size))
+    }
     fn tc_memalign | mi_memalign(real, align: usize, size: usize) -> Block {
+        note_direct_call();
         acquire(Kind::Memalign, [size, align], || real(align, size))
     }
     fn mi_malloc_aligned(real, size: usize, align: usize) -> Block {
+        note_direct_call();
         acquire(Kind::Memalign, [size, align], || real(size, align))
     }
     fn __aligned_alloc | mi_aligned_alloc(real, align: usize, size: usize) -> Block {
+        note_direct_call();
         acquire(Kind::AlignedAlloc, [size, align], || real(align, size))
     }
     fn __posix_memalign | tc_posix_memalign | mi_posix_memalign(real, out: *mut Block, align: usize, size: usize) -> c_int {
+        note_direct_call();
         store_aligned(out, align, size, real)
     }
     fn tc_valloc | tc_pvalloc | mi_valloc | mi_pvalloc(real, size: usize) -> Block {
+        note_direct_call();
         acquire(Kind::Memalign, [size, PAGE], || real(size))
     }
-    fn mallocx(real, size: usize, flags: c_int) -> Block { with_flags(size, flags, || real(size, flags)) }
+    fn mallocx(real, size: usize, flags: c_int) -> Block {
+        note_direct_call();
+        with_flags(size, flags, || real(size, flags))
+    }
 
     fn strdup | __strdup | canonicalize_file_name | mi_strdup | mi_mbsdup(real, text: usize) -> Block {
         string::<u8>(|| real(text))
@@ -129,6 +143,15 @@ entry_points! { Extension, #[inline(never)]
     fn free_sized | free_aligned_sized | __libc_cfree | vfree | dallocx | sdallocx | tc_free | tc_cfree | tc_free_sized
         | mi_free | mi_free_size | mi_free_aligned | mi_free_size_aligned(real, block: Block, second: usize, third: usize) -> () {
         release(block, || real(block, second, third))
+    }
+}
+
+/// A preloaded allocator does not get the calls that a program makes to its linked one by that one's own names.
+#[inline(always)]
+fn note_direct_call() {
+    let thread = thread::current();
+    if HAS_SECOND_ALLOCATOR.load(Relaxed) && thread.caller.get() == Caller::Program {
+        thread.record(Kind::Direct, 0, []);
     }
 }
 

@@ -17,6 +17,8 @@ pub struct Module {
     pub path: CText,
     segments: *const Segment,
     segment_count: u16,
+    /// How many modules the process had loaded when this was read, with those that have been unloaded.
+    pub loads: u64,
 }
 
 #[repr(C)]

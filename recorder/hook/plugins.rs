@@ -6,7 +6,7 @@
 
 use core::ffi::c_int;
 use core::mem::transmute;
-use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use core::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::calls::{self, Block};
 use crate::entry::{Entry, Group};
@@ -43,7 +43,11 @@ extern "C" fn aligned_new<const SLOT: usize>(size: usize, align: usize) -> Block
 /// Set once the modules that the program starts with have run their constructors.
 static EXPECTS_MORE: AtomicBool = AtomicBool::new(false);
 
+/// [`Module::loads`] when the launcher last looked.
+static SHOWN_LOADS: AtomicU64 = AtomicU64::new(0);
+
 pub fn expect_more() {
+    SHOWN_LOADS.store(modules::find(|_| true).map_or(0, |first| first.loads), Relaxed);
     EXPECTS_MORE.store(true, Relaxed);
 }
 
@@ -71,8 +75,18 @@ pub extern "C" fn on_module_start(address: usize) {
         wrap_operators(&module);
         // The program's own constructors come after the hook's. It is the module without a path.
         if EXPECTS_MORE.load(Relaxed) && !module.path.bytes().is_empty() {
-            thread::current().show_modules();
+            show(&module);
         }
+    }
+}
+
+/// Reading all of a process's mappings takes long, so the launcher does that only if several modules are new.
+fn show(module: &Module) {
+    // Paths in these folders can mean another file to the launcher.
+    let is_plain = |path: &&[u8]| path.starts_with(b"/") && !path.starts_with(b"/proc/") && !path.starts_with(b"/dev/");
+    match module.loads.wrapping_sub(SHOWN_LOADS.swap(module.loads, Relaxed)) {
+        0 => {}
+        new => thread::current().show_modules(Some(module.path.bytes()).filter(|_| new == 1).filter(is_plain)),
     }
 }
 

@@ -263,8 +263,13 @@ impl Thread {
     }
 
     /// Joins the recording, and waits while the launcher looks for allocators in the code that the process has loaded.
-    pub fn show_modules(&self) {
-        if self.record(Kind::Loaded, 0, [])
+    /// Given the path of the only `library` that is new, it looks at just that.
+    pub fn show_modules(&self, library: Option<&[u8]>) {
+        let is_named = library.filter(|_| self.join()).zip(self.ring.get()).is_some_and(|(library, ring)| {
+            // SAFETY: the launcher reads the path only while this thread waits for it below.
+            !Text::new(unsafe { &mut *ring.header.path.get() }).push(library).finish().is_empty()
+        });
+        if self.record(Kind::Loaded, is_named.into(), [])
             && let (Some(link), Some(ring)) = (Link::get(), self.ring.get())
         {
             link.wait_until_read(ring, self.head.get());

@@ -8,17 +8,29 @@ use std::path::{Path, PathBuf};
 use lmatrace::ProcessId;
 
 #[derive(Debug, Default)]
-pub struct Allocators(BTreeMap<ProcessId, PathBuf>);
+pub struct Allocators {
+    libraries: BTreeMap<ProcessId, PathBuf>,
+    direct: BTreeMap<ProcessId, u64>,
+}
 
 impl Allocators {
     /// The path as the dynamic linker had it, which may be relative. `None` if no library is known to serve it.
     pub fn of(&self, process: ProcessId) -> Option<&Path> {
-        self.0.get(&process).map(PathBuf::as_path)
+        self.libraries.get(&process).map(PathBuf::as_path)
+    }
+
+    /// How many blocks it took from another library instead, through functions such as `mallocx`.
+    pub fn direct_blocks(&self, process: ProcessId) -> u64 {
+        self.direct.get(&process).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn add_direct_block(&mut self, process: ProcessId) {
+        *self.direct.entry(process).or_default() += 1;
     }
 
     pub(crate) fn add(&mut self, process: ProcessId, path: &[u8]) {
         if !path.is_empty() {
-            self.0.insert(process, OsStr::from_bytes(path).into());
+            self.libraries.insert(process, OsStr::from_bytes(path).into());
         }
     }
 }

@@ -241,12 +241,14 @@ impl Image {
             Kind::ForkEnd => return launches.end_fork(value),
             Kind::Launch => {
                 self.flush(sink);
-                let obstacle = launches.expect(value, Some(self.process), &thread.ring.launch_path());
+                let obstacle = launches.expect(value, Some(self.process), &thread.ring.path());
                 return thread.ring.answer_launch(obstacle.is_none_or(Obstacle::tolerates_hook));
             }
             Kind::Loaded => {
                 let pid = self.observed.pid(timeline.memory).filter(|_| !self.has_reported);
-                if pid.is_some_and(|pid| timeline.while_busy(|| launches.inspector.has_unseen_allocator(pid))) {
+                let library = (value == 1).then(|| thread.ring.path());
+                let inspect = |pid| launches.inspector.has_unseen_allocator(pid, library);
+                if pid.is_some_and(|pid| timeline.while_busy(|| inspect(pid))) {
                     self.sees_every_call = false;
                     self.report_bypass(sink);
                 }
@@ -255,6 +257,7 @@ impl Image {
             Kind::LaunchAtRisk => return launches.mark_at_risk(value),
             Kind::LaunchFailed => return launches.cancel(value),
             Kind::Bypass => return self.report_bypass(sink),
+            Kind::Direct => return sink.allocators.add_direct_block(self.process),
             Kind::Module => {
                 let info = timeline.while_busy(|| sites.modules.describe(&self.observed, value, timeline.memory, sink));
                 return thread.ring.answer_module(info);

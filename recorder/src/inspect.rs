@@ -98,12 +98,17 @@ impl Inspector {
     }
 
     /// Whether a process has an allocator that no plan covers: in a library, or in a program that `ld.so` was asked to run.
-    pub fn has_unseen_allocator(&mut self, pid: i32) -> bool {
+    /// Given a `library`, by the absolute path that the process knows, it looks only there.
+    pub fn has_unseen_allocator(&mut self, pid: i32, library: Option<PathBuf>) -> bool {
         let process = PathBuf::from(format!("/proc/{pid}"));
-        let maps = Process::new(pid).ok().and_then(|it| lma_sys::mappings(&it)).into_iter().flatten();
+        let all = || {
+            let maps = Process::new(pid).ok().and_then(|it| lma_sys::mappings(&it)).into_iter().flatten();
+            let code = maps.filter(|it| it.perms.contains(MMPermissions::EXECUTE));
+            code.filter_map(|it| if let MMapPath::Path(path) = it.pathname { Some(path) } else { None }).collect()
+        };
+        let files: Vec<_> = library.map_or_else(all, |library| vec![library]);
         let Ok(executable) = process.join("exe").metadata() else { return false };
-        maps.filter(|it| it.perms.contains(MMPermissions::EXECUTE)).any(|mapping| {
-            let MMapPath::Path(path) = mapping.pathname else { return false };
+        files.into_iter().any(|path| {
             let path = process.join("root").join(path.strip_prefix("/").unwrap_or(&path));
             let key = path.metadata().ok().filter(Metadata::is_file).map(|it| file_id(&it));
             let inspect = || File::open(&path).is_ok_and(|it| built_in::is_unseen(&path, &ReadCache::new(it)));

@@ -167,7 +167,7 @@ pub fn record_running(
     on_note(&Note::Attached { name: target.name, pid: target.pid });
 
     let mut launches = Launches::new(&memory);
-    let is_unseen = launches.inspector.has_unseen_allocator(target.pid as i32);
+    let is_unseen = launches.inspector.has_unseen_allocator(target.pid as i32, None);
     let obstacle = if is_unseen { Some(Obstacle::PartlyHidden) } else { obstacle };
     launches.expect_running(FIRST_LAUNCH_ID, target.name, obstacle);
     let timeline = Timeline::new(&memory);

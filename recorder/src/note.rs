@@ -49,7 +49,7 @@ pub(crate) fn explain(cause: GapCause) -> &'static str {
         GapCause::Static => "it is statically linked, so it ignores a preloaded library; link it dynamically",
         GapCause::Privileged => "it is setuid, setgid or has file capabilities, so it ignores a preloaded library",
         GapCause::BuiltInAllocator => {
-            "it has an allocator compiled into it that is stripped, inlined, in a library, a sanitizer's or called in an \
+            "it has an allocator compiled into it that is stripped, inlined, in a library or a dlmopen namespace, a sanitizer's or called in an \
              unknown way; start it without ld.so, keep its symbols and build it without link-time optimisation, or in Rust wrap it in lma_port::Recorded"
         }
         GapCause::Foreign => "it is built for another architecture or C library",

@@ -201,7 +201,7 @@ pub struct RingHeader {
     pub may_preload: AtomicU32,
     /// Written before the slot is ready.
     pub image: UnsafeCell<ImageInfo>,
-    /// The file of a [`Kind::Launch`], ending in a zero, or the [`ModuleInfo`] that answers a [`Kind::Module`].
+    /// The file of a [`Kind::Launch`] or [`Kind::Loaded`], ending in a zero, or the [`ModuleInfo`] that answers a [`Kind::Module`].
     pub path: UnsafeCell<[u8; 3328]>,
 }
 
@@ -296,10 +296,12 @@ pub enum Kind {
     /// The new image may run without the hook.
     LaunchAtRisk,
     LaunchFailed,
-    /// The process has loaded code. The thread waits until this is read.
+    /// The process has loaded code: any, or if the value is 1 only the file in the ring's header. The thread waits until this is read.
     Loaded,
-    /// The program has called its built-in allocator without passing an entry point.
+    /// The program has called its built-in allocator without passing an entry point, or has made a new namespace.
     Bypass,
+    /// The next call asks another library for a block than the one that serves `malloc`.
+    Direct,
     /// A stack has a frame at this address, whose module the hook does not know. The thread waits until this is read.
     Module,
     /// Defines the stack with this hash. Its depth follows, and then for each frame, innermost first, the module's id

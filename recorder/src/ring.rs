@@ -156,7 +156,7 @@ impl Ring {
     }
 
     /// The file that the launch record just read is about.
-    pub fn launch_path(&self) -> PathBuf {
+    pub fn path(&self) -> PathBuf {
         // SAFETY: the thread leaves it alone until that record is released, and any bytes are valid for it.
         let path = unsafe { self.header().path.get().read() };
         OsStr::from_bytes(before_zero(&path)).into()

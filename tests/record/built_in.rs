@@ -51,6 +51,15 @@ fn jemalloc_with_threads_forks_execs_and_exceptions() {
 }
 
 #[test]
+fn the_blocks_of_a_new_handler_count_as_with_any_allocator() {
+    if have("libjemalloc_pic.a") && have("g++") {
+        let bench = Bench::new();
+        let record = |flags| bench.record(bench.build("cxx_handlers.cpp", flags), &[]).markers;
+        assert_eq!(record(&JEMALLOC), record(&[]));
+    }
+}
+
+#[test]
 fn a_built_in_allocator_has_its_name_and_call_sites() {
     if have("libjemalloc_pic.a") {
         let bench = Bench::new();

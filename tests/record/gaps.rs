@@ -107,3 +107,12 @@ fn calls_that_cannot_be_kept() {
     assert_eq!((run.status, run.gaps()), (0, vec![(GapCause::Lost, "threads")]));
     assert!(run.notes.contains("threads") && !run.notes.contains("fault"), "{}", run.notes);
 }
+
+#[test]
+fn a_namespace_with_a_c_library_of_its_own() {
+    let bench = Bench::new();
+    let program = bench.build("namespace.c", &[]);
+    let run = bench.record(&program, &[]);
+    assert!(run.gaps() == [(GapCause::BuiltInAllocator, "namespace")] && run.notes.contains("dlmopen"), "{run:?}");
+    assert!(bench.record(&program, &["base"]).summary.complete);
+}
