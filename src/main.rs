@@ -43,8 +43,8 @@ const OVERVIEW: &str = "\
 Examples:
   lma-lab explain -- ./service                 why is its memory so high?
   lma-lab compare -- ./service                 which allocator should I ship?
-  lma-lab diff old.lmat new.lmat               did this commit make it worse?
   lma-lab tune --for memory -- ./service       ...and with which settings?
+  lma-lab diff old.lmat new.lmat               did this commit make it worse?
   lma-lab record -o app.lmat -- ./app          is that crash my code...
   lma-lab replay app.lmat -a jemalloc          ...or the allocator?
   lma-lab fuzz -a ./libmine.so                 what breaks my allocator or collector?
