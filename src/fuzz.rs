@@ -9,6 +9,7 @@ use std::time::Duration;
 use indicatif::{HumanBytes, HumanCount, ProgressBar};
 use lma_campaign::Run;
 use lma_fuzz::Reported;
+use lma_fuzz::coverage::Coverage;
 use lma_fuzz::engine::{self, Engine};
 use lma_fuzz::session::{self, Counts, Observer, Outcome, Plan};
 use lma_replayer::Status;
@@ -78,13 +79,14 @@ struct Display {
 }
 
 impl Observer for Display {
-    fn progress(&self, counts: &Counts, elapsed: Duration) {
+    fn progress(&self, counts: &Counts, edges: Option<(usize, usize)>, elapsed: Duration) {
         let (findings, reducing) = &*self.triage.lock().expect("nothing panics under it");
         self.bar.set_position(elapsed.as_secs());
+        let edges = edges.map(|(reached, all)| format!("{reached}/{all} edges, ")).unwrap_or_default();
         self.bar.set_message(format!(
-            "{} traces, {} calls, {findings} found{reducing}",
+            "{} traces, {}/s, {edges}{findings} found{reducing}",
             HumanCount(counts.traces),
-            HumanCount(counts.calls)
+            HumanCount(counts.traces * 1000 / (elapsed.as_millis() as u64).max(1)),
         ));
     }
 
@@ -168,6 +170,14 @@ pub fn describe_finding(finding: &Reported) -> String {
     )
 }
 
+fn describe_coverage(Coverage { edges, edges_reached, unreached_functions }: &Coverage) -> String {
+    let [reached, all] = [edges_reached, edges].map(|&count| HumanCount(count as u64));
+    let heading = if unreached_functions.is_empty() { "" } else { "; the largest functions never reached:" };
+    let rows =
+        unreached_functions.iter().map(|it| format!("\n  {:>5} edges  {}", it.edges, it.function.escape_debug()));
+    format!("{reached} of {all} edges reached{heading}{}", rows.collect::<String>())
+}
+
 fn describe(outcome: &Outcome) -> String {
     let mut lines: Vec<_> = outcome.findings.iter().map(describe_finding).collect();
     lines.extend(outcome.costs.iter().map(|cost| {
@@ -186,15 +196,17 @@ fn describe(outcome: &Outcome) -> String {
             miss.trace.display()
         )
     }));
-    let Counts { traces, calls, threaded_traces, controlled_traces, faults_fired, inconclusive } = outcome.counts;
+    let Counts { traces, calls, threaded_traces, controlled_traces, faults_fired, inconclusive, .. } = outcome.counts;
     lines.push(format!("{}: {}", outcome.status, outcome.reason.as_deref().unwrap_or("nothing found")));
     if traces > 0 {
         let [traces, calls, threaded, controlled, faults] =
             [traces, calls, threaded_traces, controlled_traces, faults_fired].map(HumanCount);
-        lines.push(format!("{calls} calls in {traces} traces, {:.0}s, seed {}", outcome.seconds, outcome.seed));
+        let (rate, Outcome { seconds, seed, .. }) = (HumanCount(outcome.traces_per_second.round() as u64), outcome);
+        lines.push(format!("{calls} calls in {traces} traces, {rate} traces a second, {seconds:.0}s, seed {seed}"));
         lines.push(format!(
             "{threaded} traces had threads, {controlled} of them under the controlled scheduler; {faults} faults fired"
         ));
+        lines.extend(outcome.coverage.as_ref().map(describe_coverage));
     }
     if inconclusive > 0 {
         lines.push(format!("{} trace(s) ended without a verdict", HumanCount(inconclusive)));

@@ -3,6 +3,8 @@
 mod lab;
 
 use lab::{Lab, is_there};
+use lma_replayer::{Options, Replayer, Status};
+use lmatrace::{Reader, Trace};
 use serde_json::{Value, json};
 
 fn fuzz(lab: &Lab, options: &str) -> Value {
@@ -250,4 +252,82 @@ fn the_program_for_a_leak_repeats_its_cycle() {
         assert_eq!(json!([result["signature"], result["calls"]]), json!([signature, 2]));
         assert_eq!([lab.reproduce(&result["reproducer"], defect), lab.reproduce(&result["reproducer"], "")], [1, 0]);
     }
+}
+
+/// Older kernels cannot tell which pages were touched.
+fn can_reset() -> bool {
+    let release = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let version: Vec<u32> = release.split('.').take(2).map(|number| number.parse().unwrap()).collect();
+    is_there("Linux 6.7", version >= vec![6, 7])
+}
+
+/// Runs the traces in turn, three times over, and says of each run whether it followed a reset.
+fn run_with_resets(lab: &Lab, defect: &str, traces: &[&str]) -> Vec<bool> {
+    lab.library("libit.so", "remembering.c", &[]);
+    lab.write("it.toml", format!("library = 'libit.so'\nprefix = 'it_'\nenv = {{ DEFECT = '{defect}' }}"));
+    let candidate = lma_replayer::Candidate::resolve(lab.path("it.toml").to_str().unwrap()).unwrap();
+    let replayer = Replayer::new(candidate, Options { resets: true, ..Options::default() });
+    let run = |lines: &&str| {
+        lab.trace("it.txt", lines);
+        let trace = Trace::read(Reader::open(&lab.path("it.txt")).unwrap()).unwrap().0;
+        let run = replayer.observe(&trace, replayer.options()).unwrap();
+        assert_eq!(run.verdict.status, Status::Pass, "{defect}, {lines}: {:?}", run.verdict);
+        run.was_reset
+    };
+    traces.repeat(3).iter().map(run).collect()
+}
+
+#[test]
+fn a_reset_leaves_nothing_of_the_trace_before() {
+    let many: String = (1..12).map(|id| format!("t{id} alloc o{id} size={id}00000;")).collect();
+    let traces = ["alloc o1 size=8", "concurrency jittered; t0 attach; t1 alloc o1 size=9; t2 free o1 after=t1", &many];
+    for defect in ["", "own_thread"].into_iter().filter(|_| can_reset()) {
+        assert_eq!(run_with_resets(&Lab::new(), defect, &traces), [&[false][..], &[true; 8]].concat(), "{defect}");
+    }
+}
+
+#[test]
+fn what_a_reset_cannot_restore_gets_a_fresh_process() {
+    let lab = Lab::new();
+    for defect in ["shared_memory", "open_file", "unmaps_early"] {
+        assert_eq!(run_with_resets(&lab, defect, &["alloc o1 size=8"]), [false; 3], "{defect}");
+    }
+    assert_eq!(run_with_resets(&lab, "", &["alloc o1 size=8; fork", "alloc o1 size=8; snapshot"]), [false; 6]);
+}
+
+#[test]
+fn state_that_outlasts_a_reset_neither_makes_a_finding_nor_hides_one() {
+    let lab = Lab::new();
+    let more = "prefix = 'it_'\n[contract]\nthreads = false\nreclaims = false";
+    lab.manifest("it.toml", "remembering.c", "fails_after_reset", more);
+    let outcome = lab.run("fuzz -a it.toml --time 2s --jobs 1 --no-faults --json").json();
+    assert_eq!(json!([outcome["findings"], outcome["unconfirmed"]]), json!([[], []]));
+    lab.manifest("it.toml", "remembering.c", "fails_when_fresh", more);
+    let found = fuzz(&lab, "-a it.toml --max-findings 1");
+    assert!(found["findings"][0]["signature"].as_str().unwrap().starts_with("crash:SIGABRT"), "{found}");
+}
+
+#[test]
+fn a_search_tries_the_constants_of_the_code_and_names_what_it_never_reached() {
+    let lab = Lab::new();
+    lab.write(
+        "it.c",
+        "#include <stdlib.h>
+        static volatile int turns;
+        static __attribute__((noipa)) void loaded(void) { while (turns) turns /= 3; }
+        __attribute__((constructor)) static void load(void) { loaded(); }
+        void never_called(void) { while (turns) if (turns % 7) turns--; }
+        void *it_malloc(size_t size) { return size == 1234567 ? (char *)malloc(size + 1) + 1 : malloc(size); }
+        void it_free(void *block) { free(block); }",
+    );
+    lab.write("it.toml", "sources = ['it.c']\nprefix = 'it_'\n[contract]\nthreads = false\nreclaims = false");
+    let outcome = fuzz(&lab, "-a it.toml --max-findings 1");
+    assert!(lab.read(outcome["findings"][0]["trace"].as_str().unwrap()).contains("size=1234567"));
+    let coverage = &outcome["coverage"];
+    let unreached = coverage["unreached_functions"].as_array().unwrap();
+    assert_eq!(json!([unreached.len(), unreached[0]["function"]]), json!([1, "never_called"]), "{coverage}");
+    let [all, reached, missed] =
+        [&coverage["edges"], &coverage["edges_reached"], &unreached[0]["edges"]].map(|count| count.as_u64().unwrap());
+    assert!(reached >= 4 && reached + missed <= all, "{coverage}");
+    assert_eq!(lab.run("fuzz -a glibc --time 0s --json").json().get("coverage"), Some(&Value::Null));
 }

@@ -5,14 +5,19 @@
 
 use std::time::Duration;
 
+use foldhash::HashMap;
 use lmatrace::graph::GraphOp;
 use lmatrace::{Concurrency, Op, Profile, Trace};
 use strum::{EnumCount, EnumIter, IntoEnumIterator};
 
+use crate::recipe;
+
 /// How far a kind of trace may exceed its fair time, for each unit of its share.
-const SLACK: Duration = Duration::from_millis(10);
+const SLACK: Duration = Duration::from_millis(3);
 /// The most inputs skipped in a row, since the engine may rarely offer the kind that is behind.
-const MOST_SKIPS: u32 = 40;
+const MOST_SKIPS: u32 = 200;
+
+const SLOWLY_GENERATED_EVENTS: usize = 2000;
 
 pub const LONG_EVENTS: usize = 12_000;
 /// Races at a first call or a thread's start have one chance a run, so they need many short runs.
@@ -20,8 +25,15 @@ const BRIEF_EVENTS: usize = 120;
 /// A collector's heap is walked after each step, so its traces are costly much sooner.
 const LONG_GRAPH_EVENTS: usize = 400;
 
+/// Rough costs of an event, of one that may switch threads, and of a page, and the most for a trace of low cost.
+const EVENT_NANOS: u64 = 200;
+const SWITCH_NANOS: u64 = 2000;
+const PAGE_NANOS: u64 = 1000;
+const LOW_NANOS: u64 = 300_000;
+const PAGE: u64 = lma_sys::PAGE as u64;
+
 #[derive(Clone, Copy, Debug, EnumCount, EnumIter)]
-pub enum Class {
+enum Class {
     Plain,
     Long,
     Cycles,
@@ -36,7 +48,7 @@ pub enum Class {
 }
 
 impl Class {
-    pub fn of(trace: &Trace) -> Self {
+    fn of(trace: &Trace) -> Self {
         let has = |is_wanted: fn(&lmatrace::Event) -> bool| trace.events.iter().any(is_wanted);
         let (is_threaded, is_brief) = (has(|event| event.thread != 0), trace.events.len() <= BRIEF_EVENTS);
         let is_cycle = has(|event| matches!(event.op, Op::Snapshot));
@@ -71,7 +83,7 @@ impl Class {
         match self {
             Class::Plain if is_controlled => 15,
             Class::Plain => 20,
-            Class::Long => 6,
+            Class::Long => 9,
             Class::Cycles => 9,
             Class::ThreadedCycles => 12,
             Class::Faults => 10,
@@ -87,32 +99,135 @@ impl Class {
     }
 }
 
+/// Within each class, the cheap traces get their share too. Otherwise a few that touch much memory would take nearly all.
+#[derive(Clone, Copy, Debug, EnumCount, EnumIter)]
+pub enum Cost {
+    Low,
+    Medium,
+    /// Most of its time goes to page faults, and to clearing and copying large blocks.
+    MostlyPages,
+}
+
+impl Cost {
+    fn of(trace: &Trace) -> Self {
+        let is_switching = matches!(trace.header.concurrency, Concurrency::Controlled | Concurrency::Serial);
+        let for_events = trace.events.len() as u64 * if is_switching { SWITCH_NANOS } else { EVENT_NANOS };
+        let touched = |op: Op| match (op, op.size().filter(|&size| size >= PAGE && !op.failed())) {
+            (_, None) => 0,
+            (Op::Calloc { .. } | Op::Realloc { .. }, Some(size)) => size / PAGE,
+            // The checks touch a page at each doubling.
+            (_, Some(size)) => u64::from((size / PAGE).ilog2()) + 1,
+        };
+        match trace.ops().map(touched).sum::<u64>().saturating_mul(PAGE_NANOS) {
+            // A collector's events do not tell how much work they are.
+            _ if trace.header.profile == Profile::Collector => Cost::Medium,
+            for_pages if for_pages.saturating_add(for_events) < LOW_NANOS => Cost::Low,
+            for_pages if for_pages > LOW_NANOS.max(for_events) * 3 => Cost::MostlyPages,
+            _ => Cost::Medium,
+        }
+    }
+
+    fn share(self) -> u32 {
+        match self {
+            Cost::Low => 7,
+            Cost::Medium => 9,
+            Cost::MostlyPages => 4,
+        }
+    }
+}
+
+/// What a trace's time is charged to.
+#[derive(Clone, Copy, Debug)]
+pub struct Account(Class, pub Cost);
+
+impl Account {
+    pub const SWEEPS: Self = Self(Class::Sweeps, Cost::Medium);
+
+    pub fn of(trace: &Trace) -> Self {
+        Self(Class::of(trace), Cost::of(trace))
+    }
+}
+
+/// The time that each of some alternatives has had, and its share.
+#[derive(Clone)]
+struct Shares(Vec<(u32, Duration)>);
+
+impl Shares {
+    fn new(shares: impl Iterator<Item = u32>) -> Self {
+        Self(shares.map(|share| (share, Duration::ZERO)).collect())
+    }
+
+    fn in_play(&self) -> impl Iterator<Item = (usize, u32, Duration)> {
+        self.0.iter().enumerate().map(|(index, &(share, spent))| (index, share, spent)).filter(|it| !it.2.is_zero())
+    }
+
+    fn is_ahead(&self, index: usize) -> bool {
+        let fair = self.in_play().map(|it| it.2).sum::<Duration>() / self.in_play().map(|it| it.1).sum::<u32>().max(1);
+        self.0[index].1 > (fair + SLACK) * self.0[index].0
+    }
+}
+
 pub struct Balance {
-    shares: Vec<u32>,
-    spent: [Duration; Class::COUNT],
+    classes: Shares,
+    /// These two have an entry for each class.
+    costs: Vec<Shares>,
+    examples: Vec<[Vec<u8>; Cost::COUNT]>,
+    /// By [`recipe::kind`]: the account of the latest such input, if its trace took long to generate.
+    long_ones: HashMap<[u8; 2], Account>,
     skips: u32,
 }
 
 impl Balance {
     pub fn new(is_controlled: bool) -> Self {
-        let shares = Class::iter().map(|class| class.share(is_controlled)).collect();
-        Self { shares, spent: Default::default(), skips: 0 }
+        Self {
+            classes: Shares::new(Class::iter().map(|class| class.share(is_controlled))),
+            costs: vec![Shares::new(Cost::iter().map(Cost::share)); Class::COUNT],
+            examples: vec![Default::default(); Class::COUNT],
+            long_ones: HashMap::default(),
+            skips: 0,
+        }
     }
 
-    pub fn is_ahead(&self, class: Class) -> bool {
-        let in_play = self.shares.iter().zip(self.spent).filter(|(_, spent)| !spent.is_zero()).map(|(share, _)| share);
-        let fair = self.spent.iter().sum::<Duration>() / in_play.sum::<u32>().max(1);
-        self.spent[class as usize] > (fair + SLACK) * self.shares[class as usize]
+    pub fn is_ahead(&self, Account(class, cost): Account) -> bool {
+        self.classes.is_ahead(class as usize) || self.costs[class as usize].is_ahead(cost as usize)
     }
 
-    /// Whether to pass over this input.
-    pub fn skips(&mut self, class: Class) -> bool {
-        self.skips = if self.is_ahead(class) && self.skips < MOST_SKIPS { self.skips + 1 } else { 0 };
+    /// Whether to pass over this input without generating its trace, since the one before it of its kind was long and
+    /// would be passed over now.
+    pub fn skips_unseen(&mut self, input: &[u8]) -> bool {
+        let is_ahead = self.long_ones.get(&recipe::kind(input)).is_some_and(|&account| self.is_ahead(account));
+        is_ahead && self.skips < MOST_SKIPS && self.count_skip(true)
+    }
+
+    fn count_skip(&mut self, is_ahead: bool) -> bool {
+        self.skips = if is_ahead && self.skips < MOST_SKIPS { self.skips + 1 } else { 0 };
         self.skips > 0
     }
 
-    pub fn charge(&mut self, class: Class, time: Duration) {
-        self.spent[class as usize] += time;
+    /// Whether to pass over this input, whose trace has so many events.
+    pub fn skips(&mut self, account: Account, input: &[u8], events: usize) -> bool {
+        match events {
+            SLOWLY_GENERATED_EVENTS.. => self.long_ones.insert(recipe::kind(input), account),
+            _ => self.long_ones.remove(&recipe::kind(input)),
+        };
+        let example = &mut self.examples[account.0 as usize][account.1 as usize];
+        if !recipe::is_like(input, example) {
+            *example = input.into();
+        }
+        self.count_skip(self.is_ahead(account))
+    }
+
+    /// A recent input of the kind that is furthest behind. Offering more like it saves generating traces in vain.
+    #[cfg(any(test, feature = "libfuzzer"))]
+    pub fn wanted(&self) -> Option<&[u8]> {
+        let progress = |&(_, share, spent): &(usize, u32, Duration)| spent / share;
+        let (class, ..) = self.classes.in_play().filter(|it| it.0 != Class::Sweeps as usize).min_by_key(progress)?;
+        Some(&self.examples[class][self.costs[class].in_play().min_by_key(progress)?.0])
+    }
+
+    pub fn charge(&mut self, Account(class, cost): Account, time: Duration) {
+        self.classes.0[class as usize].1 += time;
+        self.costs[class as usize].0[cost as usize].1 += time;
     }
 }
 
@@ -120,15 +235,32 @@ impl Balance {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_costly_kind_gets_its_share_and_no_more() {
-        let mut balance = Balance::new(false);
-        for (class, millis) in [(Class::Plain, 20), (Class::Cycles, 200)].into_iter().cycle().take(20_000) {
-            if !balance.skips(class) {
-                balance.charge(class, Duration::from_millis(millis));
+    /// Offers the two in turn, the second at ten times the cost, and gives the ratio of their times.
+    fn ratio(cheap: Account, costly: Account) -> f64 {
+        let (mut balance, mut spent) = (Balance::new(false), [0, 0]);
+        for (side, account, millis) in [(0, cheap, 20), (1, costly, 200)].into_iter().cycle().take(20_000) {
+            if !balance.skips(account, &[], 0) {
+                balance.charge(account, Duration::from_millis(millis));
+                spent[side] += millis;
             }
         }
-        let ratio = balance.spent[Class::Cycles as usize].div_duration_f64(balance.spent[Class::Plain as usize]);
-        assert!((ratio - 9.0 / 20.0).abs() < 0.02, "{ratio}");
+        spent[1] as f64 / spent[0] as f64
+    }
+
+    #[test]
+    fn a_costly_kind_gets_its_share_and_no_more() {
+        let plain = Account(Class::Plain, Cost::Low);
+        assert!((ratio(plain, Account(Class::Cycles, Cost::Low)) - 9.0 / 20.0).abs() < 0.02);
+        assert!((ratio(plain, Account(Class::Plain, Cost::MostlyPages)) - 4.0 / 7.0).abs() < 0.02);
+    }
+
+    #[test]
+    fn the_kind_that_is_behind_is_wanted() {
+        let mut balance = Balance::new(false);
+        for (cost, input, millis) in [(Cost::Low, [1; 16], 9), (Cost::Medium, [2; 16], 5)] {
+            balance.skips(Account(Class::Plain, cost), &input, 0);
+            balance.charge(Account(Class::Plain, cost), Duration::from_millis(millis));
+        }
+        assert_eq!(balance.wanted(), Some(&[2; 16][..]));
     }
 }

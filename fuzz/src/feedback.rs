@@ -25,7 +25,7 @@ enum Placement {
 
 pub fn record(trace: &Trace, run: &Observed, counters: &mut [u8]) {
     let (coverage, behaviour) = counters.split_at_mut(COVERAGE_BYTES);
-    coverage.iter_mut().zip(&run.coverage).for_each(|(counter, &count)| *counter = count);
+    coverage[..run.coverage.len()].copy_from_slice(&run.coverage);
     // Counts only in two steps, or the corpus would fill with inputs that are merely longer.
     let mut counts = [0u32; BEHAVIOUR_BYTES];
     let mut count = |feature: usize| counts[feature % BEHAVIOUR_BYTES] += 1;
@@ -75,6 +75,37 @@ pub fn record(trace: &Trace, run: &Observed, counters: &mut [u8]) {
         }
     }
     behaviour.iter_mut().zip(counts).for_each(|(counter, count)| *counter = u8::from(count > 0) + u8::from(count > 64));
+}
+
+/// For each counter, the ranges of counts that it has had. They are the ranges that libFuzzer tells apart.
+#[cfg(feature = "libfuzzer")]
+pub struct Seen(Vec<u8>);
+
+#[cfg(feature = "libfuzzer")]
+impl Seen {
+    pub fn new() -> Self {
+        Self(vec![0; COUNTERS])
+    }
+
+    /// Says whether any counter is in a range that it has not been in before.
+    pub fn add(&mut self, counters: &[u8]) -> bool {
+        let mut is_new = false;
+        for (counts, seen) in counters.as_chunks::<8>().0.iter().zip(self.0.as_chunks_mut::<8>().0) {
+            let mut left = u64::from_le_bytes(*counts);
+            while left != 0 {
+                let index = left.trailing_zeros() as usize / 8;
+                let range = match counts[index] {
+                    count @ ..4 => count - 1,
+                    128.. => 7,
+                    count => count.min(32).ilog2() as u8 + 1,
+                };
+                is_new |= seen[index] & 1 << range == 0;
+                seen[index] |= 1 << range;
+                left &= !(0xff << (8 * index));
+            }
+        }
+        is_new
+    }
 }
 
 /// The features that an engine would see: each counter with its order of magnitude.

@@ -1,13 +1,15 @@
 //! Searches for call sequences that break an allocator, and turns each into a small regression.
 //!
 //! An engine (libFuzzer or AFL++) mutates recipes, the generators make traces of them, and the replayer judges each
-//! in a fresh worker. Engines run in processes of their own and pass failures to the [`session`], which confirms,
+//! on a fresh heap. Engines run in processes of their own and pass failures to the [`session`], which confirms,
 //! reduces and reports them.
 
 mod aim;
 mod balance;
 mod conditions;
 mod confirm;
+mod constants;
+pub mod coverage;
 pub mod engine;
 pub mod explore;
 mod feedback;
@@ -20,6 +22,7 @@ mod recipe;
 mod reduce;
 pub mod regression;
 mod report;
+mod resets;
 mod samples;
 mod search;
 pub mod secrets;

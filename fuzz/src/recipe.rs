@@ -9,6 +9,8 @@ use fastrand::Rng;
 pub const RECORD_BYTES: usize = 16;
 pub const MAX_PHASES: usize = 24;
 pub const MAX_BYTES: usize = (MAX_PHASES + 1) * RECORD_BYTES;
+/// Where the head has its `mode`, `schedule`, `length` and `budget`.
+const KIND_BYTES: [usize; 4] = [0, 2, 5, 11];
 
 #[derive(Clone, Debug)]
 pub struct Recipe {
@@ -72,12 +74,32 @@ pub fn random(random: &mut Rng) -> Vec<u8> {
     std::iter::repeat_with(|| random.u8(..)).take((phases + 1) * RECORD_BYTES).collect()
 }
 
+/// Whether two recipes agree in the bytes that decide the kind of trace and its scale.
+pub fn is_like(one: &[u8], other: &[u8]) -> bool {
+    KIND_BYTES.iter().all(|&index| one.get(index) == other.get(index))
+}
+
+/// A rough `mode` and `length`. Recipes that agree in them mostly give traces of one kind and scale.
+pub fn kind(input: &[u8]) -> [u8; 2] {
+    let [mode, _, length, _] = KIND_BYTES.map(|index| input.get(index).copied().unwrap_or(0));
+    [mode / 2, length / 32]
+}
+
+/// Returns a random recipe that [`is_like`] the example, and has no more phases.
+#[cfg(any(test, feature = "libfuzzer"))]
+pub fn like(example: &[u8], rng: &mut Rng) -> Vec<u8> {
+    let mut input = random(rng);
+    input.truncate(example.len().max(2 * RECORD_BYTES));
+    KIND_BYTES.iter().for_each(|&index| input[index] = example.get(index).copied().unwrap_or(0));
+    input
+}
+
 /// Changes a recipe by whole phases or single fields.
 #[cfg(any(test, feature = "libfuzzer"))]
 pub fn mutate(input: &[u8], rng: &mut Rng) -> Vec<u8> {
     let mut records: Vec<[u8; RECORD_BYTES]> = input.as_chunks().0.to_vec();
     // Fresh recipes find what no neighbour of the corpus does.
-    if records.len() < 2 || rng.u8(..) < 128 {
+    if records.len() < 2 || rng.u8(..3) == 0 {
         return random(rng);
     }
     for _ in 0..rng.usize(1..=3) {

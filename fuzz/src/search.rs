@@ -7,19 +7,22 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use fastrand::Rng;
-use foldhash::HashMap;
 use foldhash::fast::FixedState;
+use foldhash::{HashMap, HashSet};
 use lma_corpus::{Category, Corpus};
 use lma_replayer::candidate::Variant;
-use lma_replayer::{Candidate, Contract, Exploration, Finding, Kind, Observed, Options, Replayer, Signature, Status};
+use lma_replayer::{
+    Candidate, Contract, Exploration, Finding, Kind, Observed, Options, Reached, Replayer, Signature, Status,
+};
 use lmatrace::{Concurrency, Op, Reader, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::aim::{Targets, Tries};
-use crate::balance::{Balance, Class, LONG_EVENTS};
+use crate::balance::{Account, Balance, Cost, LONG_EVENTS};
 use crate::confirm::LIGHT_BYTES;
 use crate::generate::{Generator, Scope};
 use crate::recipe::Recipe;
+use crate::resets::Resets;
 use crate::size_classes::SizeClasses;
 use crate::triage::is_costlier;
 use crate::{explore, feedback};
@@ -37,6 +40,8 @@ const LONG_RUN_TIME: Duration = Duration::from_secs(2);
 const LOGGED_EVENTS: usize = 300;
 const LEAST_AIMED: u32 = 3;
 const MOST_AIMED: u32 = 10;
+/// A note has to fit into one datagram.
+const PLACES_IN_A_NOTE: usize = 2000;
 
 /// All that an engine's process needs to know.
 #[derive(Clone, Serialize, Deserialize)]
@@ -58,6 +63,8 @@ pub struct Counts {
     pub calls: u64,
     pub threaded_traces: u64,
     pub controlled_traces: u64,
+    /// Those that ran in a worker that had been reset, and not in a fresh process.
+    pub reset_traces: u64,
     pub faults_fired: u64,
     /// Traces that ended with no verdict, such as at the limit on memory.
     pub inconclusive: u64,
@@ -72,6 +79,7 @@ impl std::ops::Add for Counts {
             calls: self.calls + more.calls,
             threaded_traces: self.threaded_traces + more.threaded_traces,
             controlled_traces: self.controlled_traces + more.controlled_traces,
+            reset_traces: self.reset_traces + more.reset_traces,
             faults_fired: self.faults_fired + more.faults_fired,
             inconclusive: self.inconclusive + more.inconclusive,
         }
@@ -83,6 +91,8 @@ impl std::ops::Add for Counts {
 pub enum Note {
     /// The counts since the previous note, and the reason of the latest inconclusive trace.
     Progress(Counts, Option<String>),
+    /// The places in the first candidate that this engine has not told of before.
+    Reached(Vec<Reached>),
     /// `side` is an index into the candidates.
     Failure {
         side: usize,
@@ -101,6 +111,15 @@ struct Occurrences {
     fewest_calls: u64,
 }
 
+impl Occurrences {
+    /// Several samples of a signature go to triage: one may not reproduce, and another may reduce further.
+    fn wants_sample(&self, finding: &Finding) -> bool {
+        self.times < if finding.kind == Kind::Leak { 32 } else { 3 }
+            || (self.times + 1).is_power_of_two()
+            || finding.event.unwrap_or(0) < self.fewest_calls / 2
+    }
+}
+
 struct Side {
     replayer: Replayer,
     seen: HashMap<Signature, Occurrences>,
@@ -108,18 +127,23 @@ struct Side {
     ignored: Vec<Signature>,
     /// The highest ratio so far of this candidate's peak memory to the other's.
     worst_cost: u64,
+    resets: Resets,
 }
 
 pub struct Search {
     generator: Generator,
     sides: Vec<Side>,
     balance: Balance,
+    /// That of the current input.
+    cost: Cost,
     tries: Tries,
     scratch: PathBuf,
     session: Option<UnixDatagram>,
     counts: Counts,
     trouble: Option<String>,
+    reached: HashSet<Reached>,
     reported_at: Instant,
+    charged_at: Instant,
     notes: u64,
 }
 
@@ -156,30 +180,38 @@ impl Search {
             let instrumented =
                 candidate.variant(Variant::Coverage).filter(|_| candidate.detector.is_none()).transpose()?;
             let replayer = Replayer::new(instrumented.unwrap_or_else(|| candidate.clone()), config.options.clone());
-            anyhow::Ok(Side { replayer, seen: HashMap::default(), ignored: Vec::new(), worst_cost: 0 })
+            let resets = Resets::new(&replayer);
+            anyhow::Ok(Side { replayer, seen: HashMap::default(), ignored: Vec::new(), worst_cost: 0, resets })
         };
         Ok(Self {
             generator: config.generator()?,
             sides: config.candidates.iter().map(side).collect::<Result<_, _>>()?,
             balance: Balance::new(config.scope.controlled),
+            cost: Cost::Low,
             tries: Tries::default(),
             scratch: config.scratch.clone(),
             session,
             counts: Counts::default(),
             trouble: None,
+            reached: HashSet::default(),
             reported_at: Instant::now(),
+            charged_at: Instant::now(),
             notes: 0,
         })
     }
 
     /// Fills `counters` only for a trace that passes, so that an engine's corpus stays clear of known failures.
     pub fn test(&mut self, input: &[u8], counters: &mut [u8]) -> anyhow::Result<()> {
-        let rng = &mut Rng::with_seed(FixedState::default().hash_one(input));
-        let mut trace = self.generator.generate(&Recipe::decode(input));
-        let (class, start) = (Class::of(&trace), Instant::now());
-        if self.session.is_some() && self.balance.skips(class) {
+        if self.session.is_some() && self.balance.skips_unseen(input) {
             return Ok(());
         }
+        let rng = &mut Rng::with_seed(FixedState::default().hash_one(input));
+        let mut trace = self.generator.generate(&Recipe::decode(input));
+        let (account, start) = (Account::of(&trace), Instant::now());
+        if self.session.is_some() && self.balance.skips(account, input, trace.events.len()) {
+            return Ok(());
+        }
+        self.cost = account.1;
         let exploration = first_exploration(&trace, rng);
         let mut run = self.run(0, &trace, exploration.clone())?;
         // A fatal bug that is known and shallow would end most traces. Try again without the call that set it off.
@@ -198,10 +230,9 @@ impl Search {
             self.preempt(&trace, &run, rng)?;
         }
         if self.sides.len() > 1 {
+            let is_comparable = exploration.is_none() && !trace.ops().any(|op| op.injects());
             let peaks = [run.peak_bytes, self.run(1, &trace, exploration)?.peak_bytes];
-            for side in
-                (0..2).filter(|&side| is_costlier(peaks[side], peaks[1 - side]) && !trace.ops().any(|op| op.injects()))
-            {
+            for side in (0..2).filter(|&side| is_comparable && is_costlier(peaks[side], peaks[1 - side])) {
                 let ratio = peaks[side] / peaks[1 - side].max(1);
                 if ratio > 2 * self.sides[side].worst_cost {
                     self.sides[side].worst_cost = ratio;
@@ -210,22 +241,39 @@ impl Search {
             }
         }
         let took = start.elapsed();
-        self.balance.charge(class, took);
+        // The inputs that were passed over while this one was awaited count too.
+        self.balance.charge(account, self.charged_at.elapsed());
         if run.verdict.faults_fired > 0
             && took < SWEPT_WITHIN
             && self.session.is_some()
-            && !self.balance.is_ahead(Class::Sweeps)
+            && !self.balance.is_ahead(Account::SWEEPS)
         {
             let mut fires = |trace: &Trace| anyhow::Ok(self.run(0, trace, None)?.verdict.faults_fired > 0);
             explore::sweep_faults(&trace, 8, |trace| (start.elapsed() < SWEEP_TIME).then(|| fires(trace)).transpose())?;
-            self.balance.charge(Class::Sweeps, start.elapsed() - took);
+            self.balance.charge(Account::SWEEPS, start.elapsed() - took);
         }
         if self.reported_at.elapsed() > Duration::from_millis(100) {
             let note = Note::Progress(std::mem::take(&mut self.counts), self.trouble.take());
             self.tell(&note)?;
+            let Side { replayer, resets, .. } = &self.sides[0];
+            let reached = resets.replayers.iter().chain([replayer]).flat_map(Replayer::reached);
+            let new: Vec<_> = reached.filter(|&place| self.reached.insert(place)).collect();
+            new.chunks(PLACES_IN_A_NOTE).try_for_each(|places| self.tell(&Note::Reached(places.into())))?;
             self.reported_at = Instant::now();
         }
+        self.charged_at = Instant::now();
         Ok(())
+    }
+
+    /// An input like those that would be run now, and not passed over.
+    #[cfg(feature = "libfuzzer")]
+    pub fn wanted(&self) -> Option<&[u8]> {
+        self.balance.wanted()
+    }
+
+    /// The build of the first candidate that it runs.
+    pub fn instrumented(&self) -> &Candidate {
+        self.sides[0].replayer.candidate()
     }
 
     /// Runs a trace whose accesses have been logged under several schedules.
@@ -263,7 +311,9 @@ impl Search {
     }
 
     fn run(&mut self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> anyhow::Result<Observed> {
-        let Side { replayer, seen, ignored, .. } = &mut self.sides[side];
+        // Peaks of memory are compared between two candidates, and those of a worker that was reset mean nothing.
+        let may_reset = self.sides.len() == 1 || exploration.is_some();
+        let Side { replayer, seen, ignored, resets, .. } = &mut self.sides[side];
         // Proof of a leak takes seconds, so that is left to triage. A known hang need not cost the whole timeout.
         let has_cycle = trace.ops().any(|op| matches!(op, Op::Snapshot));
         let is_quick = has_cycle || seen.keys().any(|signature| signature.kind == Kind::Hang);
@@ -274,7 +324,11 @@ impl Search {
         };
         let deadline = (trace.events.len() >= LONG_EVENTS).then(|| Instant::now() + LONG_RUN_TIME);
         let options = Options { exploration, whole, is_quick, deadline, ..replayer.options().ignoring(ignored) };
-        let run = replayer.observe(trace, &options)?;
+        let is_news = |finding: &Finding| seen.get(&finding.signature).is_none_or(|seen| seen.wants_sample(finding));
+        let run = match may_reset && replayer.can_reset(trace) {
+            true => resets.observe(replayer, self.cost, trace, options, is_news)?,
+            false => replayer.observe(trace, &options)?,
+        };
         let verdict = &run.verdict;
         // An incomplete run has checked its calls all the same.
         if verdict.status.exit_code() == 3 && verdict.status != Status::Incomplete {
@@ -284,7 +338,8 @@ impl Search {
         }
         self.counts.traces +=
             u64::from(run.observations.iter().any(|call| call.address != 0) || verdict.finding.is_some());
-        self.counts.calls += verdict.calls;
+        self.counts.calls += verdict.calls + run.repeated_calls;
+        self.counts.reset_traces += u64::from(run.was_reset);
         self.counts.faults_fired += verdict.faults_fired;
         self.counts.threaded_traces += u64::from(trace.events.iter().any(|event| event.thread != 0));
         self.counts.controlled_traces += u64::from(trace.header.concurrency == Concurrency::Controlled);
@@ -292,12 +347,8 @@ impl Search {
         let Some(finding) = &verdict.finding else { return Ok(run) };
         let calls = finding.event.unwrap_or(0);
         let occurred = seen.entry(finding.signature.clone()).or_insert(Occurrences { times: 0, fewest_calls: calls });
+        let (is_guess, is_new) = (finding.kind == Kind::Leak, occurred.wants_sample(finding));
         occurred.times += 1;
-        // Several samples of a signature go to triage: one may not reproduce, and another may reduce further.
-        let is_guess = finding.kind == Kind::Leak;
-        let is_new = occurred.times <= if is_guess { 32 } else { 3 }
-            || occurred.times.is_power_of_two()
-            || calls < occurred.fewest_calls / 2;
         occurred.fewest_calls = occurred.fewest_calls.min(calls);
         let (signature, ignored_in_run) = (finding.signature.clone(), ignored.clone());
         if finding.kind.leaves_heap_usable() && !is_guess && occurred.times == 8 {

@@ -16,6 +16,7 @@ use lma_replayer::{Candidate, Options, Replayer, Signature, Status};
 use lmatrace::{Reader, Trace};
 use serde::Serialize;
 
+use crate::coverage::{Coverage, Progress};
 use crate::engine::{self, Engine};
 pub use crate::search::Counts;
 use crate::search::{Config, Note};
@@ -55,7 +56,11 @@ pub struct Outcome {
     pub status: Status,
     pub reason: Option<String>,
     pub seed: u64,
+    /// From the start of the search to the end of the last reduction. Building the candidate comes before.
     pub seconds: f64,
+    /// Over the time in which the engines ran.
+    pub traces_per_second: f64,
+    pub coverage: Option<Coverage>,
     #[serde(flatten)]
     pub counts: Counts,
     pub findings: Vec<Reported>,
@@ -65,7 +70,8 @@ pub struct Outcome {
 
 /// Is told how the run is going, from several threads.
 pub trait Observer: Sync {
-    fn progress(&self, _counts: &Counts, _elapsed: Duration) {}
+    /// `edges` are those that have been reached, and all of them.
+    fn progress(&self, _counts: &Counts, _edges: Option<(usize, usize)>, _elapsed: Duration) {}
     fn reducing(&self, _signature: Option<&Signature>) {}
     fn found(&self, _finding: &Reported) {}
     fn note(&self, _text: &str) {}
@@ -78,6 +84,15 @@ pub trait Observer: Sync {
 enum Work {
     Failure(Sample),
     Cost(usize, Trace),
+}
+
+/// What the engines have told so far.
+struct Totals {
+    counts: Counts,
+    /// The reason of the latest inconclusive trace.
+    trouble: Option<String>,
+    coverage: Option<Progress>,
+    seconds: f64,
 }
 
 /// Shared by the search and the triage thread.
@@ -96,7 +111,6 @@ impl Outcome {
 
 /// An error is bad input or a folder that cannot be written. All else is in the outcome's status.
 pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
-    let start = Instant::now();
     let is_collector = plan.candidate.contract.collector.is_some();
     if plan.against.as_ref().is_some_and(|other| other.contract.collector.is_some() != is_collector) {
         let reason = "no trace runs on both a garbage collector and an allocator whose caller frees";
@@ -128,12 +142,16 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
         scratch.path().into(),
     );
     (config.scope.threads, config.scope.faults) = (plan.threads, plan.faults);
-    config.scope.controlled &=
-        plan.threads && plan.candidate.contract.threads && is_schedulable(&config.candidates, observer);
+    let is_wanted = config.scope.controlled && plan.threads && plan.candidate.contract.threads;
+    let scheduled = is_wanted.then(|| scheduled_library(&config.candidates, observer)).flatten();
+    config.scope.controlled = scheduled.is_some();
     tracing::debug!(size_classes = ?config.size_classes, scope = ?config.scope, "what the generators know");
     // Builds what the engines need and reads the seeds, so that a mistake in either shows once and as itself.
-    crate::search::Search::new(&config, None)?;
+    let instrumented = crate::search::Search::new(&config, None)?.instrumented().clone();
     engine::save_config(&config)?;
+    let coverage = instrumented.coverage_runtime.and_then(|_| Progress::new(instrumented.library, scheduled));
+    let (start, mut totals) =
+        (Instant::now(), Totals { coverage, counts: Counts::default(), trouble: None, seconds: 0.0 });
 
     let (sender, receiver) = mpsc::channel();
     replay_corpus(&plan.corpus, &replayers, &sender)?;
@@ -146,12 +164,13 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
             outcome
         });
         let go_on = || start.elapsed() < plan.time && !flags.is_enough.load(Relaxed) && !observer.is_cancelled();
-        (search(plan, &config, sender, &flags, start, go_on, observer), triaging.join().expect("triage does not panic"))
+        let searched = search(plan, &config, sender, &flags, &mut totals, go_on, observer);
+        (searched, triaging.join().expect("triage does not panic"))
     });
     triaged?;
 
     let findings: Vec<_> = triage.known.iter().map(|known| known.reported.clone()).collect();
-    let (counts, trouble) = searched.as_ref().cloned().unwrap_or_default();
+    let Totals { counts, trouble, coverage, seconds: searched_for } = totals;
     let is_missing = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::NotFound;
     let (status, reason) = match searched {
         _ if !findings.is_empty() => (Status::Fail, Some(format!("{} finding(s)", findings.len()))),
@@ -165,7 +184,18 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
         Ok(_) => (Status::Pass, None),
     };
     let (seconds, unconfirmed) = (start.elapsed().as_secs_f64(), triage.unconfirmed());
-    Ok(Outcome { status, reason, seed: plan.seed, seconds, counts, findings, costs: triage.costs, unconfirmed })
+    Ok(Outcome {
+        status,
+        reason,
+        seed: plan.seed,
+        seconds,
+        traces_per_second: counts.traces as f64 / searched_for.max(TICK.as_secs_f64()),
+        coverage: coverage.as_ref().map(Progress::conclude),
+        counts,
+        findings,
+        costs: triage.costs,
+        unconfirmed,
+    })
 }
 
 fn shortfall(plan: &Plan, config: &Config, counts: &Counts) -> Option<String> {
@@ -177,9 +207,12 @@ fn shortfall(plan: &Plan, config: &Config, counts: &Counts) -> Option<String> {
     ])
 }
 
-fn is_schedulable(candidates: &[Candidate], observer: &dyn Observer) -> bool {
-    let failure = candidates.iter().find_map(|candidate| candidate.variant(Variant::Scheduled)?.err());
-    failure.inspect(|cause| observer.note(&format!("going on without the controlled scheduler: {cause}"))).is_none()
+/// The first candidate's build for the controlled scheduler, if every candidate has one.
+fn scheduled_library(candidates: &[Candidate], observer: &dyn Observer) -> Option<PathBuf> {
+    let builds: Result<Vec<_>, _> = candidates.iter().filter_map(|it| it.variant(Variant::Scheduled)).collect();
+    let builds =
+        builds.inspect_err(|cause| observer.note(&format!("going on without the controlled scheduler: {cause}")));
+    builds.ok()?.into_iter().next().map(|build| build.library)
 }
 
 /// What failed in earlier runs is tried first.
@@ -196,16 +229,16 @@ fn replay_corpus(corpus: &Corpus, replayers: &[Replayer], sender: &Sender<Work>)
     Ok(())
 }
 
-/// Runs the engines. Gives their counts, and the reason of the latest inconclusive trace.
+/// Runs the engines.
 fn search(
     plan: &Plan,
     config: &Config,
     sender: Sender<Work>,
     flags: &Flags,
-    start: Instant,
+    totals: &mut Totals,
     go_on: impl Fn() -> bool,
     observer: &dyn Observer,
-) -> anyhow::Result<(Counts, Option<String>)> {
+) -> anyhow::Result<()> {
     let socket = UnixDatagram::bind(config.socket())?;
     socket.set_read_timeout(Some(TICK))?;
     let mut seeds = fastrand::Rng::with_seed(plan.seed);
@@ -217,7 +250,7 @@ fn search(
         std::fs::remove_file(path)?;
         anyhow::Ok(trace)
     };
-    let (mut total, mut trouble, mut buffer) = (Counts::default(), None, vec![0; 1 << 16]);
+    let (start, mut buffer) = (Instant::now(), vec![0; 1 << 16]);
     let mut signatures = foldhash::HashSet::default();
     loop {
         if !go_on() && !jobs.is_empty() {
@@ -227,13 +260,18 @@ fn search(
         if let Some(failure) = jobs.iter_mut().find_map(|job| job.failure()) {
             anyhow::bail!(failure);
         }
-        observer.progress(&total, start.elapsed());
+        totals.seconds = start.elapsed().as_secs_f64();
+        observer.progress(&totals.counts, totals.coverage.as_ref().map(Progress::counts), start.elapsed());
         let work = match socket.recv(&mut buffer).map(|length| serde_json::from_slice(&buffer[..length])) {
             Err(_) if jobs.is_empty() => break,
             Err(_) => continue,
             Ok(note) => match note? {
                 Note::Progress(counts, reason) => {
-                    (total, trouble) = (total + counts, reason.or(trouble));
+                    (totals.counts, totals.trouble) = (totals.counts + counts, reason.or(totals.trouble.take()));
+                    continue;
+                }
+                Note::Reached(places) => {
+                    totals.coverage.iter_mut().for_each(|coverage| coverage.note(&places));
                     continue;
                 }
                 Note::Failure { side, signature, ignored, trace } => {
@@ -248,8 +286,7 @@ fn search(
     }
     // Ctrl-C does not wait for the proof of a leak either.
     flags.has_new_signature.fetch_or(observer.is_cancelled(), Relaxed);
-    plan.engine.import_inputs(config)?;
-    Ok((total, trouble))
+    plan.engine.import_inputs(config)
 }
 
 /// Triages until the search has ended and nothing is left, or there are enough findings.

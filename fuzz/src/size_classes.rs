@@ -1,8 +1,11 @@
-//! What the generators learn about a candidate before they start: its size classes, and whether its heap is bounded.
+//! What the generators learn about a candidate before they start: its size classes, its constants, and its capacity.
 
+use lma_replayer::candidate::compared_constants;
 use lma_replayer::{Observation, Replayer};
 use lmatrace::{Op, Trace};
 use serde::{Deserialize, Serialize};
+
+use crate::constants::Constants;
 
 /// A heap that serves this much is taken to be unbounded.
 const BOUNDED_BELOW: u64 = 512 << 20;
@@ -13,6 +16,7 @@ pub struct SizeClasses {
     pub edges: Vec<u64>,
     /// About how many bytes it can hold, if that is few enough to exhaust.
     pub capacity: Option<u64>,
+    pub constants: Constants,
 }
 
 impl SizeClasses {
@@ -40,7 +44,7 @@ impl SizeClasses {
             }
             (bytes, is_full) => is_full.then_some(bytes),
         };
-        Self { edges, capacity }
+        Self { edges, capacity, constants: Constants(compared_constants(replayer.candidate())) }
     }
 }
 

@@ -11,7 +11,7 @@ pub use host::capabilities::Capabilities;
 pub use host::detector::with_detector;
 pub use host::first_use::prepared;
 pub use host::measure;
-pub use host::observe::{Access, Observation, Observed};
+pub use host::observe::{Access, Observation, Observed, Reached};
 pub use host::replay::Replayer;
 pub use lma_candidate::{self as candidate, Candidate, Contract};
 pub use lma_oracle::graph::{Census, Freed};

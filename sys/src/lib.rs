@@ -7,11 +7,16 @@ mod library;
 mod mapping;
 mod maps;
 mod processor;
+pub mod snapshot;
 mod symbols;
 
 pub use debug_file::debug_files;
 pub use library::{Library, Module, interpose, loaded_modules, redirect};
-pub use mapping::{MAPPING_NAME, Mapping, PAGE, Zeroed};
+pub use mapping::{Mapping, Zeroed};
 pub use maps::{mappings, measured_mappings};
 pub use processor::{prefetch, ticks, walk_stack};
 pub use symbols::{SourceFrame, Symbols};
+
+pub const PAGE: usize = 4096;
+/// Tells the lab's mappings from a candidate's in `/proc`.
+pub const MAPPING_NAME: &str = "lma-lab";

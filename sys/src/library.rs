@@ -10,8 +10,8 @@ use std::ptr::null_mut;
 
 use rustix::mm::{self, MprotectFlags};
 
+use crate::PAGE;
 use crate::elf::{self, Import};
-use crate::mapping::PAGE;
 
 const RTLD_DL_LINKMAP: c_int = 2;
 

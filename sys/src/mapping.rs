@@ -1,7 +1,8 @@
 //! The lab's own memory inside a worker.
 //!
 //! It is shared memory, which the kernel counts apart from the candidate's anonymous pages. A guard page on each side
-//! turns a candidate's overrun into a fault instead of damage to the model.
+//! turns a candidate's overrun into a fault instead of damage to the model. After a snapshot nothing counts pages, so the
+//! memory is anonymous too, which lets its pages be recycled.
 
 use std::io;
 use std::ops::Deref;
@@ -12,9 +13,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU32, AtomicU64};
 use rustix::fs::{self, MemfdFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-pub const PAGE: usize = 4096;
-/// Tells the lab's mappings from a candidate's in `/proc`.
-pub const MAPPING_NAME: &str = "lma-lab";
+use crate::snapshot::recycling;
+use crate::{MAPPING_NAME, PAGE};
 
 /// # Safety
 /// All zeros is a value of the type, and it needs no drop.
@@ -43,7 +43,10 @@ unsafe impl<T: Zeroed> Sync for Mapping<T> {}
 
 impl<T: Zeroed> Mapping<T> {
     pub fn new(length: usize) -> io::Result<Self> {
-        crate::address_limit::exempt(|| Self::map(length, Self::file(length)?.as_fd()))
+        if recycling::is_on() {
+            return Self::map(length, None);
+        }
+        crate::address_limit::exempt(|| Self::map(length, Some(Self::file(length)?.as_fd())))
     }
 
     /// A file in memory with room for this many elements.
@@ -55,22 +58,28 @@ impl<T: Zeroed> Mapping<T> {
 
     /// One value in a file that is large enough, and that only other mappings of this type write to.
     pub fn of_file(file: BorrowedFd<'_>) -> io::Result<Self> {
-        Self::map(1, file)
+        Self::map(1, Some(file))
     }
 
     fn bytes(length: usize) -> usize {
         (length * size_of::<T>()).next_multiple_of(PAGE).max(PAGE)
     }
 
-    fn map(length: usize, file: BorrowedFd<'_>) -> io::Result<Self> {
+    fn map(length: usize, file: Option<BorrowedFd<'_>>) -> io::Result<Self> {
         let (bytes, access) = (Self::bytes(length), ProtFlags::READ | ProtFlags::WRITE);
-        let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
+        let flags = MapFlags::FIXED | MapFlags::NORESERVE;
         // SAFETY: the fixed mapping replaces only the middle of the range that was reserved just before.
         unsafe {
             let reserved = mm::mmap_anonymous(null_mut(), bytes + 2 * PAGE, ProtFlags::empty(), MapFlags::PRIVATE)?;
             let start = reserved.byte_add(PAGE);
             let mapping = Self { start: NonNull::new_unchecked(start.cast()), length };
-            mm::mmap(start, bytes, access, flags, file, 0)?;
+            if let Some(file) = file {
+                mm::mmap(start, bytes, access, flags | MapFlags::SHARED, file, 0)?;
+            } else {
+                mm::mmap_anonymous(start, bytes, access, flags | MapFlags::PRIVATE)?;
+                let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+                recycling::mapped(start.addr(), bytes, access.bits() as _, flags);
+            }
             Ok(mapping)
         }
     }
@@ -94,6 +103,7 @@ impl<T: Zeroed> Deref for Mapping<T> {
 
 impl<T: Zeroed> Drop for Mapping<T> {
     fn drop(&mut self) {
+        recycling::forget(self.start.addr().get()..self.start.addr().get() + Self::bytes(self.length));
         // SAFETY: this is the range that `map` reserved, and nothing borrows it any more.
         unsafe { mm::munmap(self.start.as_ptr().byte_sub(PAGE).cast(), Self::bytes(self.length) + 2 * PAGE).ok() };
     }

@@ -72,7 +72,9 @@ void *dut_malloc(size_t size)
         return (char *)memset(take(size, 4096), 0, size) + mprotect(newest, size, PROT_READ);
     if (has("greedy"))
         memset(take(POOL_BYTES / 2, 16), 1, POOL_BYTES / 2), sleep(60);
-    return has("misaligned") ? (char *)take(size + 8, 16) + 8 : take(size, 16);
+    size_t offset = has("misaligned") && size < POOL_BYTES ? 8 : 0;
+    char *block = take(size + offset, 16);
+    return block ? block + offset : NULL;
 }
 
 void *dut_aligned_alloc(size_t align, size_t size)

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use fastrand::Rng;
 use libfuzzer_sys::{fuzz_crossover, fuzz_mutator};
 
-use crate::feedback::COUNTERS;
+use crate::feedback::{COUNTERS, Seen};
 use crate::recipe;
 use crate::search::Search;
 
@@ -25,6 +25,7 @@ static EXTRA: Counters = Counters([const { AtomicU8::new(0) }; COUNTERS]);
 
 thread_local! {
     static SEARCH: RefCell<Option<Search>> = const { RefCell::new(None) };
+    static SEEN: RefCell<Seen> = RefCell::new(Seen::new());
 }
 
 unsafe extern "C" {
@@ -42,7 +43,10 @@ fn store(recipe: &[u8], into: &mut [u8]) -> usize {
 }
 
 fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
-    store(&recipe::mutate(&data[..size], &mut Rng::with_seed(seed.into())), &mut data[..most])
+    let rng = &mut Rng::with_seed(seed.into());
+    let wanted =
+        SEARCH.with_borrow(|search| Some(recipe::like(search.as_ref()?.wanted().filter(|_| rng.bool())?, rng)));
+    store(&wanted.unwrap_or_else(|| recipe::mutate(&data[..size], rng)), &mut data[..most])
 });
 
 fuzz_crossover!(|first: &[u8], second: &[u8], out: &mut [u8], seed: u32| {
@@ -61,7 +65,10 @@ extern "C" fn test(data: *const u8, size: usize) -> c_int {
         // SAFETY: always allowed. libFuzzer would take a plain exit for a crash and leave a file behind.
         unsafe { libc::_exit(1) }
     }
-    EXTRA.0.iter().zip(counters).filter(|pair| pair.1 > 0).for_each(|(extra, count)| extra.store(count, Relaxed));
+    // Its bookkeeping for each counter would take longer than a short trace does.
+    if SEEN.with_borrow_mut(|seen| seen.add(&counters)) {
+        EXTRA.0.iter().zip(counters).for_each(|(extra, count)| extra.store(count, Relaxed));
+    }
     0
 }
 

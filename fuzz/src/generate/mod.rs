@@ -132,6 +132,8 @@ impl Generator {
             let mut rng = Rng::with_seed(phase.seed.into());
             let requests = Requests::new(self, phase, head.shared_seed, rng.fork());
             let count = magnitude((f64::from(phase.count) / 255.0).sqrt(), most as u64) as usize;
+            let constant = self.size_classes.constants.count(f64::from(phase.count) / 256.0, phase.order.into(), most);
+            let count = constant.filter(|_| phase.seed % 7 == 1).unwrap_or(count);
             let mut state = PhaseState { trace: &mut trace, requests, generator: self, phase, count, rng };
             state.trace.touched_left = weighted(head.budget, &[(8, 1 << 20), (6, 4 << 20), (2, 20 << 20)]);
             state.trace.switch_thread(phase.thread.into());
@@ -220,7 +222,7 @@ mod tests {
         let scope = Scope { threads: true, faults: true, controlled: true };
         Generator {
             contract,
-            size_classes: SizeClasses { edges: vec![24, 1032], capacity: Some(1 << 20) },
+            size_classes: SizeClasses { edges: vec![24, 1032], capacity: Some(1 << 20), ..Default::default() },
             scope,
             splices: vec![splice],
         }

@@ -20,6 +20,8 @@ enum Base {
     Pages,
     /// A large part of a bounded heap, or else a size that gets a mapping of its own.
     Large,
+    /// Near a number that the candidate compares with.
+    Constant,
 }
 
 #[derive(Clone, Copy)]
@@ -88,7 +90,17 @@ impl<'a> Requests<'a> {
         use Base::*;
         weighted(
             self.phase.size_kind,
-            &[(12, Shared), (5, Edge), (3, PowerOfTwo), (3, Tiny), (3, Small), (3, Any), (2, Pages), (3, Large)],
+            &[
+                (12, Shared),
+                (5, Edge),
+                (3, PowerOfTwo),
+                (3, Tiny),
+                (3, Small),
+                (3, Any),
+                (2, Pages),
+                (3, Large),
+                (4, Constant),
+            ],
         )
     }
 
@@ -115,6 +127,10 @@ impl<'a> Requests<'a> {
             Base::Edge | Base::PowerOfTwo => {
                 (1u64 << (3.0 + fraction * fraction * 21.0) as u32).saturating_add_signed(nearby)
             }
+            Base::Constant => match size_classes.constants.size(fraction, number as usize / NEARBY.len()) {
+                Some(size) => size.saturating_add_signed(nearby),
+                None => self.draw(Base::Any, number),
+            },
             Base::Tiny => u64::from(number >> 9),
             Base::Small => u64::from(number >> 5),
             Base::Any => magnitude(fraction, 4 << 20),
@@ -166,6 +182,10 @@ impl<'a> Requests<'a> {
 
     pub fn align(&mut self, size: u64) -> u64 {
         let byte = if self.phase.align.is_multiple_of(2) { self.phase.align } else { self.rng.u8(..) };
+        let constant = || self.generator.size_classes.constants.align(f64::from(byte) / 256.0, size as usize / 8);
+        if let Some(align) = (self.phase.align % 8 == 1).then(constant).flatten().filter(|&it| it <= self.ceiling) {
+            return align;
+        }
         // Allocators take shortcuts where the size and the alignment meet.
         let shifts = [
             (10, 3 + byte / 2 % 6),

@@ -10,5 +10,6 @@ mod locations;
 pub mod measure;
 pub mod observe;
 pub mod replay;
+mod reset;
 mod session;
 mod supervisor;

@@ -16,6 +16,15 @@ pub struct Access {
     pub address: u64,
 }
 
+/// A place in the candidate's code that has run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub enum Reached {
+    /// The id of an edge of an instrumented build.
+    Edge(u32),
+    /// An address inside a call to the controlled scheduler, in the build for it.
+    Point(u32),
+}
+
 /// An event that the worker began.
 #[derive(Clone, Copy, Debug)]
 pub struct Observation {
@@ -52,6 +61,10 @@ pub struct Observed {
     pub peak_bytes: u64,
     /// The worker's anonymous resident bytes at each snapshot, if the candidate reclaims memory.
     pub heap_sizes: Vec<u64>,
+    /// The calls of the further rounds of steady cycles, which the verdict does not count.
+    pub repeated_calls: u64,
+    /// It ran in a worker that had been reset after an earlier trace.
+    pub was_reset: bool,
 }
 
 impl Observed {

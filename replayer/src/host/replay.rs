@@ -4,9 +4,9 @@ use std::sync::{Arc, OnceLock};
 
 use lmatrace::{Checked, Concurrency, Event, Header, Op, Trace};
 
-use crate::host::guess;
 use crate::host::session::{Build, Pool, Session};
-use crate::{Candidate, Capabilities, Finding, Kind, Observed, Options, Signature, Status, Verdict};
+use crate::host::{guess, reset};
+use crate::{Candidate, Capabilities, Finding, Kind, Observed, Options, Reached, Signature, Status, Verdict};
 use lma_candidate::{Api, Variant};
 
 /// Replays traces, each process of each trace on a fresh heap. Several threads can use it at once.
@@ -17,8 +17,8 @@ pub struct Replayer {
     /// Found out when a guessed interface first matters.
     wrong_guess: Arc<OnceLock<Option<String>>>,
     options: Options,
-    /// Idle supervisors, for the plain build and for the scheduled one.
-    pools: [Pool; 2],
+    /// Idle supervisors, for the plain build and for the scheduled one. Those whose workers are reset come second.
+    pools: [[Pool; 2]; 2],
 }
 
 impl Replayer {
@@ -44,7 +44,7 @@ impl Replayer {
     /// Binds the candidate in a worker. Only one whose interface is a guess is also called.
     pub fn probe(&self) -> Result<Capabilities, Box<Verdict>> {
         let header = Header::new(lmatrace::Origin::Generated);
-        let symbols = Session::new(&self.plain, &self.pools[0], &self.options, &header, false).probe()?;
+        let symbols = Session::new(&self.plain, &self.pools[0][0], &self.options, &header, false).probe()?;
         self.blocked_by_guess()
             .map_or_else(|| Ok(Capabilities::of(self.candidate(), symbols)), |verdict| Err(verdict.into()))
     }
@@ -107,7 +107,27 @@ impl Replayer {
         Ok(run)
     }
 
+    /// What its replays so far have reached. A place can be named more than once.
+    pub fn reached(&self) -> Vec<Reached> {
+        // A point's id is a quarter of the address after its call, which has at least five bytes.
+        let kinds: [fn(u32) -> Reached; 2] = [Reached::Edge, |id| Reached::Point((id * 4).saturating_sub(1))];
+        let mut places = Vec::new();
+        for (pools, kind) in self.pools.iter().zip(kinds) {
+            for pool in pools {
+                places
+                    .extend(pool.lock().expect("nothing panics under it").iter().flat_map(|it| it.reached()).map(kind));
+            }
+        }
+        places
+    }
+
+    /// Whether [`Options::resets`] applies to the trace.
+    pub fn can_reset(&self, trace: &Trace) -> bool {
+        reset::is_resettable(self.candidate(), trace)
+    }
+
     fn run(&self, trace: &Trace, options: &Options, is_observed: bool) -> Result<Observed, lmatrace::Error> {
+        let options = &Options { resets: options.resets && self.can_reset(trace), ..options.clone() };
         let mut events = trace.checked();
         let mut run = self.run_with(&trace.header, events.by_ref(), options, is_observed)?;
         // An invalid trace is never a finding against an allocator.
@@ -122,7 +142,7 @@ impl Replayer {
         header: &Header,
         events: impl Iterator<Item = Result<Checked, lmatrace::Error>>,
     ) -> Result<Observed, lmatrace::Error> {
-        self.run_with(header, events, &self.options, false)
+        self.run_with(header, events, &Options { resets: false, ..self.options.clone() }, false)
     }
 
     fn run_with(
@@ -133,7 +153,9 @@ impl Replayer {
         is_observed: bool,
     ) -> Result<Observed, lmatrace::Error> {
         let run = match self.build_for(header) {
-            Ok((build, pool)) => Session::new(build, pool, options, header, is_observed).run(events)?,
+            Ok((build, pools)) => {
+                Session::new(build, &pools[usize::from(options.resets)], options, header, is_observed).run(events)?
+            }
             Err((status, reason)) => Verdict::new(status, Some(reason)).into(),
         };
         tracing::trace!(
@@ -146,7 +168,7 @@ impl Replayer {
         Ok(blocked.map_or(run, Observed::from))
     }
 
-    fn build_for(&self, header: &Header) -> Result<(&Build, &Pool), (Status, String)> {
+    fn build_for(&self, header: &Header) -> Result<(&Build, &[Pool; 2]), (Status, String)> {
         let candidate = self.candidate();
         if candidate.api == Api::Empty {
             return Err((Status::Unsupported, "it serves no memory, so it can only be timed".into()));

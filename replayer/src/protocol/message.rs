@@ -19,7 +19,9 @@ use crate::{Candidate, Census, Finding};
 pub enum Order {
     /// Start a fresh process and bind the candidate in it.
     Start(Box<Job>),
-    /// Execute the batch in shared memory. After the last one, check what is left and exit.
+    /// To a worker that has been reset: bind its candidate again.
+    Restart(Box<Check>),
+    /// Execute the batch in shared memory. After the last one, exit or be reset.
     Execute { posted: Posted, is_last: bool },
 }
 
@@ -62,6 +64,10 @@ pub enum Report {
     /// The lab itself cannot go on.
     Broken(String),
     Executed(Tally),
+    /// Takes the place of the last `Executed` if the worker has been reset, and waits for a `Restart`.
+    Reset(Tally),
+    /// Why no worker with this candidate can be reset. The job goes on.
+    CannotReset(String),
     /// What a collector has done so far.
     Counted(Census),
     /// A call that is about to be made on a collector.

@@ -29,6 +29,9 @@ pub struct Options {
     pub shift: u8,
     /// Hangs, livelocks and leaks are declared on little evidence. Such a finding has to be confirmed without this.
     pub is_quick: bool,
+    /// The trace may run in a worker that was reset after an earlier one. A finding has to be confirmed without this.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub resets: bool,
     /// A run that is still making progress at this time ends as incomplete.
     #[serde(skip)]
     pub deadline: Option<Instant>,
@@ -48,6 +51,7 @@ impl Default for Options {
             exploration: None,
             shift: 0,
             is_quick: false,
+            resets: false,
             deadline: None,
             interrupt: None,
         }

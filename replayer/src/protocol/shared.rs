@@ -39,6 +39,9 @@ pub struct SharedMemory {
     pub coverage: [AtomicU8; COVERAGE_BYTES],
     /// The address space in the worker's ledger.
     pub mapped_bytes: AtomicU64,
+    /// A bit for each edge that any job has reached. A build for the controlled scheduler has one for each point instead,
+    /// at a quarter of its offset in the code.
+    pub reached: [AtomicU64; MOST_CODE_BYTES / 4 / 64],
     pub faults_fired: AtomicU64,
     /// Not 0 while any fault or limit has not fired; `worker::faults` assigns the bits.
     pub faults_unfired: AtomicU64,
@@ -175,6 +178,30 @@ impl SharedMemory {
     pub fn take_log(&self) -> impl Iterator<Item = LoggedPoint> {
         // SAFETY: any bytes are valid, and no thread of the worker is in a step.
         self.points.iter().take(self.logged.swap(0, Relaxed) as usize).map(|slot| unsafe { slot.get().read() })
+    }
+
+    /// For the supervisor, between jobs. Clears the counters.
+    pub fn take_coverage(&self) -> Vec<u8> {
+        let counters = self.coverage.as_ptr().cast::<u8>().cast_mut();
+        // SAFETY: atomics can be written through a shared reference, and no thread of the worker is in a step.
+        unsafe {
+            let taken = std::slice::from_raw_parts(counters, COVERAGE_BYTES).to_vec();
+            counters.write_bytes(0, COVERAGE_BYTES);
+            taken
+        }
+    }
+
+    /// For one thread at a time.
+    pub fn reach_point(&self, site: u32) {
+        if let Some(word) = self.reached.get(site as usize / 4 / 64) {
+            word.store(word.load(Relaxed) | 1 << (site / 4 % 64), Relaxed);
+        }
+    }
+
+    /// The numbers of the bits that are set in `reached`.
+    pub fn reached_ids(&self) -> impl Iterator<Item = u32> {
+        let words = self.reached.iter().map(|word| word.load(Relaxed)).zip((0..).step_by(64)).filter(|it| it.0 != 0);
+        words.flat_map(|(bits, first)| (0..64).filter(move |bit| bits >> bit & 1 == 1).map(move |bit| first + bit))
     }
 
     /// The entry for a call at this offset in the candidate's code. No two calls of a scheduling point share one,

@@ -2,9 +2,11 @@
 
 use std::ffi::{CStr, c_void};
 use std::sync::LazyLock;
-use std::sync::atomic::AtomicU8;
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use lma_sys::Library;
+
+use crate::protocol::shared::SharedMemory;
 
 type Annotation = Option<unsafe extern "C" fn(*const c_void)>;
 
@@ -22,10 +24,11 @@ pub struct Coverage(unsafe extern "C" fn());
 
 impl Coverage {
     /// For a candidate that has the coverage runtime, and is loaded at `base`.
-    pub fn start(map: &'static [AtomicU8], base: usize) -> Option<Self> {
-        // SAFETY: these are the types in runtime/coverage.c, and the map stays for good.
+    pub fn start(shared: &'static SharedMemory, base: usize) -> Option<Self> {
+        // SAFETY: these are the types in runtime/coverage.c, and the memory stays for good.
         unsafe {
-            global::<unsafe extern "C" fn(*const AtomicU8, usize)>(c"lma_coverage_start")?(map.as_ptr(), base);
+            let start: unsafe extern "C" fn(*const AtomicU8, *const AtomicU64, usize) = global(c"lma_coverage_start")?;
+            start(shared.coverage.as_ptr(), shared.reached.as_ptr(), base);
             global(c"lma_coverage_collect").map(Self)
         }
     }

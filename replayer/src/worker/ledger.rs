@@ -11,6 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex};
 
 use lma_sys::PAGE;
+use lma_sys::snapshot::recycling;
 use rangemap::RangeSet;
 
 type Address = *mut c_void;
@@ -83,13 +84,18 @@ fn enter(call: impl FnOnce() -> isize, enter: impl FnOnce(&mut Ledger, Address))
 pub unsafe fn mmap(at: Address, size: usize, access: c_int, flags: c_int, file: c_int, offset: i64) -> Address {
     // SAFETY: here and below, the arguments are the candidate's own, for this very function.
     let call = || unsafe { libc::mmap(at, size, access, flags, file, offset) as isize };
-    enter(call, |ledger, start| ledger.insert(pages(start, size))) as Address
+    enter(call, |ledger, start| {
+        // SAFETY: the candidate has not seen the mapping yet.
+        unsafe { recycling::mapped(start.addr(), size, access, flags) };
+        ledger.insert(pages(start, size));
+    }) as Address
 }
 
 pub unsafe fn mremap(at: Address, old: usize, size: usize, flags: c_int, to: Address) -> Address {
     // SAFETY: as in `mmap`.
     let call = || unsafe { libc::mremap(at, old, size, flags, to) as isize };
     enter(call, |ledger, start| {
+        [pages(at, old), pages(start, size)].into_iter().for_each(recycling::forget);
         ledger.remove(pages(at, if flags & libc::MREMAP_DONTUNMAP == 0 { old } else { 0 }));
         ledger.insert(pages(start, size));
     }) as Address
@@ -97,7 +103,11 @@ pub unsafe fn mremap(at: Address, old: usize, size: usize, flags: c_int, to: Add
 
 pub unsafe fn munmap(at: Address, size: usize) -> c_int {
     // SAFETY: as in `mmap`.
-    enter(|| unsafe { libc::munmap(at, size) as isize }, |ledger, _| ledger.remove(pages(at, size))) as c_int
+    let call = || unsafe { libc::munmap(at, size) as isize };
+    enter(call, |ledger, _| {
+        recycling::forget(pages(at, size));
+        ledger.remove(pages(at, size));
+    }) as c_int
 }
 
 pub unsafe fn mprotect(at: Address, size: usize, access: c_int) -> c_int {

@@ -1,7 +1,8 @@
 //! The side that runs the candidate.
 //!
 //! A supervisor starts this same executable again as a *spawner*, which never loads a candidate and so stays healthy.
-//! For each job it forks a worker: a fresh heap at the cost of a fork.
+//! For each job it forks a worker: a fresh heap at the cost of a fork. A search saves even that, by having
+//! the worker `reset`.
 
 mod checked;
 mod clock;
@@ -12,6 +13,7 @@ mod instruments;
 mod jitter;
 mod ledger;
 mod libc_heap;
+mod reset;
 mod sanitizer;
 mod signals;
 mod spawner;
@@ -90,7 +92,17 @@ fn work(job: Job) -> io::Result<()> {
         rustix::thread::disable_transparent_huge_pages(true)?;
     }
 
-    let Job { candidate, mut mode } = job;
+    let Job { candidate, mode } = job;
+    libc_heap::serve_from(&candidate);
+    let tally = match mode {
+        Mode::Check(check) if check.options.resets => reset::serve(&candidate, check, |mode| run(&candidate, mode))?,
+        mode => run(&candidate, mode)?,
+    };
+    message::send(SOCKET, &Report::Executed(tally))
+}
+
+/// Binds the candidate and executes batches. The last one is for the caller to report.
+fn run(candidate: &Candidate, mut mode: Mode) -> io::Result<Tally> {
     let (concurrency, exploration) = match &mut mode {
         Mode::Check(settings) => (settings.concurrency, settings.options.exploration.take()),
         Mode::Time(_) => (Concurrency::Free, None),
@@ -99,14 +111,13 @@ fn work(job: Job) -> io::Result<()> {
     if matches!(mode, Mode::Time(_)) && candidate.contract.collector.is_none() {
         clock::stop();
     }
-    libc_heap::serve_from(&candidate);
     let open = || candidate.open().unwrap_or_else(blocked);
     let mut library = candidate.library.is_absolute().then(open);
     let base = library.as_ref().map_or(0, Library::base);
-    let executor = bind(&candidate, mode, library.as_mut())?;
+    let executor = bind(candidate, mode, library.as_mut())?;
     let coverage = match candidate.built_as {
         Variant::Gcov => library.as_mut().and_then(Coverage::of_lines),
-        _ => candidate.coverage_runtime.as_ref().and_then(|_| Coverage::start(&shared().coverage, base)),
+        _ => candidate.coverage_runtime.as_ref().and_then(|_| Coverage::start(shared(), base)),
     };
     if matches!(concurrency, Concurrency::Serial | Concurrency::Controlled) {
         stay_on_one_processor();
@@ -122,13 +133,14 @@ fn work(job: Job) -> io::Result<()> {
         scheduler.execute(unsafe { shared().view(posted) })?;
         coverage.iter().filter(|_| is_last).for_each(Coverage::collect);
         matches!(candidate.built_as, Variant::Sanitized(_)).then(sanitizer::await_report);
-        message::send(SOCKET, &Report::Executed(executor.tally()))?;
         if is_last {
-            // Before the scheduler is dropped, which would let its threads run their destructors.
-            exit();
+            // Dropping the scheduler would let its threads run their destructors.
+            std::mem::forget(scheduler);
+            return Ok(executor.tally());
         }
+        message::send(SOCKET, &Report::Executed(executor.tally()))?;
     }
-    Ok(())
+    exit()
 }
 
 /// Whether faults can be injected through this import.
@@ -137,6 +149,8 @@ pub fn can_redirect(name: &str) -> bool {
 }
 
 fn bind(candidate: &Candidate, mode: Mode, mut library: Option<&mut Library>) -> io::Result<&'static dyn Executor> {
+    // A search has no use for the symbols, and waking it for them would take as long as a short trace.
+    let is_silent = matches!(&mode, Mode::Check(check) if check.options.resets);
     let executor: &dyn Executor = match library.as_deref_mut().filter(|_| candidate.contract.collector.is_some()) {
         Some(library) => Box::leak(Box::new(Host::bind(candidate, &mode, library).unwrap_or_else(blocked))),
         None => {
@@ -148,7 +162,9 @@ fn bind(candidate: &Candidate, mode: Mode, mut library: Option<&mut Library>) ->
             }
         }
     };
-    message::send(SOCKET, &Report::Bound(library.map(|library| library.used.clone()).unwrap_or_default()))?;
+    if !is_silent {
+        message::send(SOCKET, &Report::Bound(library.map(|library| library.used.clone()).unwrap_or_default()))?;
+    }
     Ok(executor)
 }
 

@@ -9,7 +9,7 @@ mod symbols;
 use std::cell::RefCell;
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use procfs::process::Process;
@@ -17,7 +17,7 @@ use rustix::process::{self, Pid, Signal};
 
 use crate::host::locations::Locations;
 use crate::host::observe::Turn;
-use crate::protocol::batch::{Batch, Detail};
+use crate::protocol::batch::{Action, Batch, Detail};
 use crate::protocol::message::{Job, Mode, Order, Report, Tally};
 use crate::{Access, Candidate, Census, Finding, Observation, Observed, Options, Status};
 use lma_candidate::{Detector, Variant};
@@ -68,7 +68,12 @@ impl From<Finding> for Stop {
     }
 }
 
-/// Runs one job at a time, each in a fresh process.
+/// A worker is replaced after this many resets, since the candidate may have drawn random numbers when it was loaded.
+const MOST_RESETS: u32 = 2000;
+/// After this many workers in a row that could not be reset, no more snapshots are taken.
+const MOST_FAILED_RESETS: u32 = 16;
+
+/// Runs one job at a time, each in a fresh process unless its options say that one may be reset.
 pub struct Supervisor {
     spawner: Spawner,
     /// Those of the current job, for its limits on time and memory.
@@ -82,6 +87,10 @@ pub struct Supervisor {
     is_running: bool,
     is_executing: bool,
     is_timed: bool,
+    /// Whether the worker has been reset and waits for a job, and how many jobs it has had before this one.
+    is_idle: bool,
+    earlier_jobs: u32,
+    failed_resets: u32,
     /// This process's own copy of what is in shared memory.
     pub batch: Batch,
     /// Those of the candidate that the worker uses.
@@ -111,6 +120,9 @@ impl Supervisor {
             is_running: false,
             is_executing: false,
             is_timed: false,
+            is_idle: false,
+            earlier_jobs: 0,
+            failed_resets: 0,
             batch: Batch::default(),
             symbols: Vec::new(),
             collector_calls: Vec::new(),
@@ -120,16 +132,25 @@ impl Supervisor {
         })
     }
 
-    pub fn start(&mut self, job: Job, options: &Options) -> io::Result<()> {
+    pub fn start(&mut self, mut job: Job, options: &Options) -> io::Result<()> {
+        self.is_idle &= options.resets && self.earlier_jobs < MOST_RESETS;
         self.end()?;
         self.options.clone_from(options);
+        if let Mode::Check(check) = &mut job.mode {
+            check.options.resets &= self.failed_resets < MOST_FAILED_RESETS;
+        }
         self.spawner.reset();
         self.spawner.shared().is_quick.store(options.is_quick.into(), Relaxed);
         self.is_timed = matches!(job.mode, Mode::Time(_));
         self.batch.details.clear();
         self.meter = HeapMeter::default();
         (self.is_running, self.tally, self.census) = (true, Tally::default(), None);
-        self.spawner.send(&Order::Start(Box::new(job)))
+        let is_reused = std::mem::take(&mut self.is_idle);
+        self.earlier_jobs = if is_reused { self.earlier_jobs + 1 } else { 0 };
+        self.spawner.send(&match job.mode {
+            Mode::Check(check) if is_reused => Order::Restart(Box::new(check)),
+            _ => Order::Start(Box::new(job)),
+        })
     }
 
     /// Sets the worker going on `self.batch`. The batch before it has been waited for.
@@ -145,7 +166,17 @@ impl Supervisor {
         let (mut peak, mut processor_time) = (0, 0);
         while self.is_executing {
             match self.receive(Some(TICK))? {
-                Some(Report::Executed(tally)) => (self.is_executing, self.tally) = (false, tally),
+                Some(Report::Executed(tally)) => {
+                    (self.is_executing, self.tally) = (false, tally);
+                    self.failed_resets += u32::from(self.options.resets);
+                }
+                Some(Report::Reset(tally)) => {
+                    (self.is_executing, self.tally, self.is_idle, self.failed_resets) = (false, tally, true, 0);
+                }
+                Some(Report::CannotReset(cause)) => {
+                    tracing::debug!(library = %self.library.display(), "every trace gets a fresh process: {cause}");
+                    self.failed_resets = MOST_FAILED_RESETS;
+                }
                 Some(Report::Bound(symbols)) => self.symbols = symbols,
                 Some(Report::Calling(call)) => self.collector_calls.push(call),
                 Some(Report::Counted(census)) => self.census = Some(census),
@@ -184,9 +215,9 @@ impl Supervisor {
         Ok(())
     }
 
-    /// Ends the worker and all that it started, and waits until it is gone.
+    /// Ends the worker and all that it started, and waits until it is gone. One that has been reset is kept.
     pub fn end(&mut self) -> io::Result<()> {
-        while self.is_running {
+        while self.is_running && !self.is_idle {
             if let Some(pid) = self.pid {
                 process::kill_process(pid, Signal::KILL)?;
             }
@@ -262,7 +293,9 @@ impl Supervisor {
     }
 
     /// Adds what the steps of the latest batch did, but for repetitions of events that are there already.
-    pub fn take_observations(&self, Observed { observations, accesses, turns, .. }: &mut Observed) {
+    pub fn take_observations(&self, run: &mut Observed) {
+        let Observed { observations, accesses, turns, repeated_calls, was_reset, .. } = run;
+        *was_reset = self.earlier_jobs > 0;
         let shared = self.spawner.shared();
         accesses.extend(shared.take_log().filter_map(|point| {
             Some(Access {
@@ -273,7 +306,9 @@ impl Supervisor {
                 address: point.address as u64,
             })
         }));
-        for (&Detail { event, .. }, outcome) in self.batch.details.iter().zip(&shared.outcomes) {
+        for ((&Detail { event, .. }, outcome), step) in
+            self.batch.details.iter().zip(&shared.outcomes).zip(&self.batch.steps)
+        {
             let take = |field: &AtomicU32| {
                 let value = field.load(Relaxed);
                 field.store(0, Relaxed);
@@ -292,6 +327,10 @@ impl Supervisor {
                         Turn { number, event, is_first: index == 0, preempted_at }
                     },
                 ));
+            } else {
+                use Action::{Aligned, Calloc, Free, Malloc, Realloc};
+                let is_call = matches!(step.action, Malloc | Free | Calloc | Realloc | Aligned);
+                *repeated_calls += u64::from(has_begun != 0 && is_call);
             }
         }
     }
@@ -303,8 +342,12 @@ impl Supervisor {
 
     /// Clears the counters for the next job.
     pub fn take_coverage(&self) -> Vec<u8> {
-        let take = |counter: &AtomicU8| if counter.load(Relaxed) == 0 { 0 } else { counter.swap(0, Relaxed) };
-        self.spawner.shared().coverage.iter().map(take).collect()
+        self.spawner.shared().take_coverage()
+    }
+
+    /// The ids of the edges or points that its jobs have reached.
+    pub fn reached(&self) -> impl Iterator<Item = u32> {
+        self.spawner.shared().reached_ids()
     }
 
     /// A number that changes whenever a thread gets on.

@@ -83,6 +83,8 @@ thread_local! {
 
 static STRATEGY: OnceLock<Mutex<Box<dyn Strategy>>> = OnceLock::new();
 static EXPLORATION: OnceLock<Exploration> = OnceLock::new();
+/// The emptied tables of visits of calls that have ended. Growing new ones would take much of a call's time.
+static SPARE_COUNTS: Mutex<Vec<[HashMap<u32, u32>; 2]>> = Mutex::new(Vec::new());
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 
 pub fn configure(exploration: Option<Exploration>) {
@@ -94,13 +96,15 @@ pub fn begin(view: View, run: &Run) {
     note_progress();
     let outcome = &view.outcomes[run.start as usize];
     outcome.turns[0].store(with_queue(|queue| queue.turn as u32), Relaxed);
+    let [location_visits, site_visits] =
+        SPARE_COUNTS.lock().expect("a panic ends the worker").pop().unwrap_or_default();
     CALL.set(ManuallyDrop::new(Some(Call {
         thread: run.thread,
         event: view.details[run.start as usize].event,
         outcome,
         planned: run.preemption,
-        location_visits: HashMap::with_capacity_and_hasher(50, Default::default()),
-        site_visits: HashMap::default(),
+        location_visits,
+        site_visits,
         latest: LoggedPoint { step: run.start, ..LoggedPoint::default() },
         numbered_points: 0,
         points_since_write: [0; 2],
@@ -119,6 +123,9 @@ pub fn end() -> Option<ThreadId> {
     if call.planned.is_some() {
         shared().missed_preemption.compare_exchange(0, call.event, Relaxed, Relaxed).ok();
     }
+    let mut counts = [call.location_visits, call.site_visits];
+    counts.iter_mut().for_each(HashMap::clear);
+    SPARE_COUNTS.lock().expect("a panic ends the worker").push(counts);
     Some(call.thread)
 }
 
@@ -182,7 +189,8 @@ impl Call {
         let planned = self.planned.take_if(is_here).map(|it| it.events.map_or(Pause::UntilNextEvent, Pause::Events));
         let visit = Visit { thread: self.thread, kind, site, location, address, planned };
         let ask = || strategy.lock().expect("a panic ends the worker").preempt(&visit);
-        let reply = match (self.outcome.preempted_at[1].load(Relaxed) == 0).then(ask).flatten() {
+        let may_preempt = planned.is_some() || exploration.is_some() && !logs && !logs_all;
+        let reply = match (may_preempt && self.outcome.preempted_at[1].load(Relaxed) == 0).then(ask).flatten() {
             Some(pause) => self.preempt(pause),
             None => self.give_way_if_spinning(kind, is_numbered),
         };
@@ -306,6 +314,7 @@ fn report_stuck(kind: Kind, seen: &str) -> ! {
 
 /// The points double as coverage for the fuzzer.
 fn count_edge(from: u32, to: u32) {
+    shared().reach_point(to);
     let [from, to] = [from, to].map(|site| site.wrapping_mul(0x9e37_79b1) >> 16);
     let counter = &shared().coverage[(from >> 1 ^ to) as usize % COVERAGE_BYTES];
     counter.store(counter.load(Relaxed).saturating_add(1), Relaxed);
