@@ -74,7 +74,8 @@ impl Unit {
     }
 
     pub fn preprocessed(&self, variant: Variant) -> Result<Vec<u8>, Error> {
-        let text = run(self.command(variant).arg("-E"))?.stdout;
+        // Sources that print `__TIME__`, as mimalloc's do, would otherwise be new every second.
+        let text = run(self.command(variant).arg("-E").env("SOURCE_DATE_EPOCH", "0"))?.stdout;
         // Plain assembly is not preprocessed. The compiler is left to complain of a file that is missing.
         Ok(if text.is_empty() { std::fs::read(&self.file).unwrap_or_default() } else { text })
     }
