@@ -20,7 +20,7 @@ use crate::{server, terminal};
 #[group(skip)]
 pub struct Args {
     /// A trace in binary or text form
-    #[arg(required_unless_present = "command", conflicts_with_all = ["command", "output", "ready", "load"])]
+    #[arg(index = 1, required_unless_present = "command", conflicts_with_all = ["command", "output", "ready", "load"])]
     pub trace: Option<PathBuf>,
     /// Keep the recorded trace
     #[arg(short, long, value_name = "TRACE")]
@@ -28,7 +28,7 @@ pub struct Args {
     #[command(flatten)]
     server: server::Args,
     /// The program and its arguments
-    #[arg(last = true, value_name = "PROGRAM")]
+    #[arg(index = 2, last = true, value_name = "PROGRAM")]
     pub command: Vec<OsString>,
 }
 
