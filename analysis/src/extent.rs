@@ -38,7 +38,7 @@ pub fn of(workload: &Workload, fill_limit: u64) -> Extent {
         fills: fills.map(|(&process, fills)| (process, fills.exceptions(fill_limit))).collect(),
         processes: sample(&workload.work, workload.largest_process().process),
         duration: workload.duration,
-        ..Extent::default()
+        omitted: workload.cut_off.clone(),
     }
 }
 

@@ -1,13 +1,15 @@
 //! What a trace asks for, whichever allocator serves it.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use lma_replayer::measure::CALLS_PER_MILLISECOND;
-use lmatrace::{Entry, Mark, Name, Op, ProcessId, ProcessSummary, Reader, Summary, ThreadId};
+use lmatrace::{Entry, Name, Op, ProcessId, ProcessSummary, Reader, Summary, ThreadId};
 use serde::Serialize;
 
+use crate::exits::Exits;
 use crate::fills::{Fills, Follower};
 
 /// The share of calls that other threads than their process's first must make for a workload to count as threaded.
@@ -43,6 +45,9 @@ pub struct Workload {
     /// For each process that has samples of its resident memory, how far it used its large blocks.
     #[serde(skip)]
     pub(crate) fills: BTreeMap<ProcessId, Fills>,
+    /// For each process, the `detach` events of the threads that never exited.
+    #[serde(skip)]
+    pub(crate) cut_off: BTreeMap<ProcessId, Arc<[u64]>>,
     /// The most objects that each process has had live at once.
     #[serde(skip)]
     pub(crate) peak_objects: BTreeMap<ProcessId, u64>,
@@ -59,6 +64,7 @@ struct Process {
     live_bytes: u64,
     blocks: LiveBlocks,
     follower: Follower,
+    exits: Exits,
     idle_millis: u64,
     /// The value of `calls` when each slot's object was created.
     births: Vec<u64>,
@@ -108,8 +114,10 @@ impl Workload {
         let (mut live_bytes, mut peak_live_bytes, mut side_calls, mut new_calls) = (0u64, 0, 0, 0);
         let (mut work, mut filled_peaks) = (BTreeMap::new(), vec![0; u64::BITS as usize]);
         let (mut fills, mut peak_objects, mut idle_millis) = (BTreeMap::new(), BTreeMap::new(), 0);
+        let (mut cut_off, is_recorded) = (BTreeMap::new(), trace.header().origin == lmatrace::Origin::Recorded);
         let mut end = |id, mut process: Process| {
             fills.extend(process.follower.finish().map(|it| (id, it)));
+            cut_off.extend(is_recorded.then(|| (id, process.exits.cut_off.into())));
             peak_objects.insert(id, process.births.len() as u64);
             idle_millis = process.idle_millis.max(idle_millis);
             work.extend((process.calls > 0).then_some((id, process.calls + process.pages)));
@@ -119,20 +127,11 @@ impl Workload {
                 *peak = own[class.min(own.len() - 1)].max(*peak);
             }
         };
-        let mut samples = Vec::new();
-        loop {
-            let next = trace.read_with(&mut |mark| {
-                if let Mark::Resident { process, resident } = *mark {
-                    samples.extend(resident.anonymous.map(|bytes| (process, bytes)));
-                }
-                Ok(())
-            })?;
-            if !samples.is_empty() {
-                samples.drain(..).for_each(|(id, bytes)| {
-                    processes.get_mut(&id).into_iter().for_each(|it| it.follower.sample(bytes))
-                });
-            }
-            let Some(checked) = next else { break };
+        while let Some(checked) = trace.read_with(&mut |mark| {
+            let process = mark.process().and_then(|id| processes.get_mut(&id));
+            process.into_iter().for_each(|process| process.follower.mark(mark));
+            Ok(())
+        })? {
             let (op, slot) = (checked.event.op, checked.slot as usize);
             if matches!(op, Op::End) {
                 let ended = processes.remove(&checked.event.process).unwrap_or_default();
@@ -153,6 +152,7 @@ impl Workload {
                 process.idle_millis += u64::from(millis);
             }
             process.follower.push(&checked);
+            process.exits.push(&checked);
             if checked.live_bytes != process.live_bytes {
                 let new = op.size().unwrap_or(0);
                 let old = process.live_bytes.saturating_add(new).saturating_sub(checked.live_bytes);
@@ -183,6 +183,7 @@ impl Workload {
         Ok(Self {
             duration,
             fills,
+            cut_off,
             peak_objects,
             summary,
             peak_live_bytes,

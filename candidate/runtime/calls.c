@@ -14,7 +14,7 @@ enum { MALLOC, FREE, CALLOC, REALLOC, FREE_BATCH = 8, MAINTAIN };
 enum { RETURNS_BLOCK_OR_ERRNO = 1, MAX_ERRNO = 4095 };
 enum { SKIP, RELEASE, CREATE, RESIZE, RELEASE_NULL, RELEASE_BATCH, TIDY_UP };
 enum { TIME_MADE = 1, TIME_MOVED = 2, TIME_FLAG_BITS = 2 };
-enum { PAGE = 4096, BATCH_FREES = 256 };
+enum { CACHE_LINE = 64, PAGE = 4096, BATCH_FREES = 256 };
 
 /* Each argument is the value with its index plus its number. A constant has index 0, whose value is 0. */
 struct function {
@@ -131,14 +131,16 @@ INLINE char *request(const struct run *run, const struct step *step, unsigned ro
     return address;
 }
 
-/* Writes to each page of a block's new part, as a program that uses it would. A block above the limit counts
- * as reserved, and only its start is written to. */
+/* Writes to each page of a block's new part, and to each cache line at its start, as a program that uses it would. A
+ * block above the limit counts as reserved, and only its first byte is written to. */
 INLINE void touch(const struct run *run, volatile char *block, size_t from, size_t size)
 {
     if (size > run->fill_limit)
         size = run->fill_limit > 0;
     if (from >= size)
         return;
+    for (size_t line = from + CACHE_LINE; line < size && line < from + PAGE; line += CACHE_LINE)
+        block[line] = 1;
     do
         block[from] = 1;
     while ((from += PAGE) < size);
@@ -211,6 +213,9 @@ INLINE void play(struct run *run, bool times_calls)
         uint64_t *call_time = times_calls ? &run->call_times[index] : NULL;
         if (step->action == RELEASE) {
             struct cell old = take(run, step);
+            /* A program reads a block before it frees it, also where the allocator itself would not. */
+            if (old.address && old.size && run->fill_limit)
+                (void)*(volatile char *)old.address;
             if (old.address)
                 TIMED(call_time, release(run, old));
         } else if (IS_LIKELY(step->action == CREATE && step->role == MALLOC)) {

@@ -3,6 +3,7 @@
 use super::choice::{self, Choice, Figure, Ground, REAL_CPU_TIME, REAL_MEAN, REAL_PEAK, REAL_TIME, REPLAY_TIME};
 use super::preload;
 use super::result::{Entry, Recommendation};
+use crate::interval::leaders;
 use crate::program::Program;
 use crate::units::{bytes, seconds};
 use crate::workload::Workload;
@@ -12,10 +13,13 @@ const WORTHWHILE_BYTES: f64 = (1 << 20) as f64;
 
 pub fn recommend(entries: &[Entry], workload: &Workload, program: Option<&Program>) -> Option<Recommendation> {
     let program_seconds = program.map(|program| program.recorded.cpu_seconds);
-    let by_speed = choice::choose(entries, program_seconds)?;
-    let fastest = by_speed.entry;
-    let by_memory = workload.duration.and_then(|duration| choice::leaner(entries, fastest, duration.as_secs_f64()));
-    let Choice { entry, ground } = by_memory.unwrap_or(by_speed);
+    let by_speed = choice::choose(entries, program_seconds);
+    // Where there is no baseline and the fastest tie, memory may still decide.
+    let tied = entries.iter().filter(|entry| entry.can_be_advised() && !entries.iter().any(|it| it.is_baseline));
+    let fastest = by_speed.as_ref().map_or_else(|| leaders(tied, REPLAY_TIME), |choice| vec![choice.entry]);
+    let leaner_than = |fastest| Some((choice::leaner(entries, fastest, workload.duration?.as_secs_f64())?, fastest));
+    let by_memory = fastest.iter().copied().find_map(leaner_than);
+    let (Choice { entry, ground }, fastest) = by_memory.or(by_speed.zip(fastest.first().copied()))?;
     let sound: Vec<_> = entries.iter().filter(|entry| entry.can_be_advised()).collect();
     let baseline = entries.iter().find(|entry| entry.is_baseline);
     let confirmed = matches!(ground, Ground::FasterInRealRuns | Ground::NoGainInRealRuns | Ground::LeanerInRealRuns);

@@ -99,8 +99,11 @@ impl Trials<'_> {
             return Ok((self.cause != Cause::Cache).then_some(Remedy { text, resident_bytes: None }));
         };
         (self.progress)(&format!("replaying without {name}"));
+        let mut extent = self.extent.clone();
+        let omitted = extent.omitted.entry(self.plan.process).or_default();
+        births.extend(omitted.iter());
         births.sort_unstable();
-        let extent = Extent { omitted: births.into(), ..self.extent.clone() };
+        *omitted = births.into();
         let Some(Some(footprint)) = self.replay(std::slice::from_ref(self.candidate), extent)?.pop() else {
             return Ok(None);
         };

@@ -4,6 +4,7 @@ use foldhash::{HashMap, HashSet};
 use lmatrace::{At, Checked, Concurrency, Entry, Event, ObjectId, Op, ThreadId};
 use strum::EnumCount;
 
+use super::slack::Slack;
 use crate::protocol::batch::*;
 use crate::protocol::exploration::location_id;
 
@@ -35,6 +36,7 @@ pub struct Compiler {
     is_open: bool,
     /// Every run before this one is too far back, or behind a barrier.
     horizon: u32,
+    slack: Option<Slack>,
     /// The cell of each of the validator's slots.
     cells: Vec<u32>,
     /// The `freed` of the thread of the latest run, kept out of the map to save a lookup.
@@ -53,6 +55,11 @@ impl Compiler {
         }
     }
 
+    /// For a replay that takes times, in which threads need keep pace only with those that free their blocks.
+    pub fn with_slack(self) -> Self {
+        Self { slack: Some(Slack::default()), ..self }
+    }
+
     #[inline]
     pub fn is_full(&self) -> bool {
         self.batch.steps.len() == BATCH_STEPS
@@ -69,6 +76,7 @@ impl Compiler {
         self.batch.details.clear();
         self.batch.runs.clear();
         self.latest_uses.clear();
+        self.slack.iter_mut().for_each(Slack::begin_batch);
         self.batch.cells = spent.cells;
         self.freed_before_batch.append(&mut self.freed);
         self.freed_before_batch.extend(self.activity.drain().flat_map(|(_, activity)| activity.freed));
@@ -243,6 +251,7 @@ impl Compiler {
         if let Some(previous) = runs.last().and_then(|run| self.activity.get_mut(&run.thread)) {
             previous.freed = std::mem::take(&mut self.freed);
         }
+        let source = after;
         // A thread without a run in this batch did all its work in earlier ones, which are over.
         let after = after.and_then(|source| self.activity.get(&source)).map_or(NO_RUN, |source| source.latest_run);
         let activity = self.activity.entry(thread).or_insert(Activity { latest_run: NO_RUN, freed: Vec::new() });
@@ -263,7 +272,11 @@ impl Compiler {
         while runs.get(self.horizon as usize).is_some_and(|run| run.end + DRIFT_STEPS <= start) {
             self.horizon += 1;
         }
-        let after_all = if is_barrier || self.is_serial { index } else { self.horizon };
+        let (horizon, after_consumer) = match &mut self.slack {
+            Some(slack) => slack.admit(runs, &self.batch.steps, self.horizon, thread, source),
+            None => (self.horizon, NO_RUN),
+        };
+        let after_all = if is_barrier || self.is_serial { index } else { horizon };
         runs.push(Run {
             thread,
             start,
@@ -271,6 +284,7 @@ impl Compiler {
             next: NO_RUN,
             after,
             after_all,
+            after_consumer,
             after_use: NO_RUN,
             preemption: None,
             is_resume: false,
@@ -281,6 +295,7 @@ impl Compiler {
         self.is_open = !is_barrier && !self.is_controlled;
         if is_barrier {
             self.horizon = index + 1;
+            self.slack.iter_mut().for_each(|slack| slack.pass_barrier(index));
         }
     }
 }

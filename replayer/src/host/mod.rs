@@ -12,4 +12,5 @@ pub mod observe;
 pub mod replay;
 mod reset;
 mod session;
+mod slack;
 mod supervisor;

@@ -120,6 +120,8 @@ pub struct Run {
     pub after: u32,
     /// All runs before this index must be over first.
     pub after_all: u32,
+    /// A run that must be over first only so that this thread does not get far ahead of the one that frees its blocks.
+    pub after_consumer: u32,
     /// Under the controlled scheduler: the latest earlier run with the same object, and where this one stops.
     pub after_use: u32,
     pub preemption: Option<Preemption>,

@@ -115,7 +115,7 @@ impl Runner {
         let (run, progress) = (&view.runs[index as usize], &view.progress[index as usize]);
         // On one processor, spinning only keeps the awaited thread from running.
         let spins = if self.concurrency == Concurrency::Serial { 0 } else { SPINS };
-        if let Some(earlier) = view.progress.get(run.after as usize) {
+        for earlier in [run.after, run.after_consumer].into_iter().filter_map(|it| view.progress.get(it as usize)) {
             await_run(earlier, spins);
         }
         await_all(view, run.after_all, spins);

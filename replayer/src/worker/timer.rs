@@ -141,6 +141,9 @@ impl Executor for Timer {
             (&view.steps[range.clone()], &view.details[range.clone()], &view.call_times[range.clone()]);
         progress.mark(range.start, true);
         self.play_own_step(steps[0], &cells);
+        if matches!(steps, [Step { action: Action::Idle | Action::Survey, .. }]) {
+            return;
+        }
         // The lab's own work, page faults and cache misses come now, before the clock starts.
         let (mut prepared, mut refused) = ([const { MaybeUninit::<TimedStep>::uninit() }; RUN_STEPS as usize], 0);
         for ((&step, detail), place) in steps.iter().zip(details).zip(&mut prepared[..steps.len()]) {

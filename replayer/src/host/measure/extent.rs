@@ -16,8 +16,8 @@ pub struct Extent {
     pub processes: BTreeMap<ProcessId, f64>,
     /// How long the program ran, if the trace tells.
     pub duration: Option<Duration>,
-    /// The events whose blocks are left out, with all that is later done to them. They are sorted, and of one process.
-    pub omitted: Arc<[u64]>,
+    /// The numbers of the events that are left out of each process, in order. With a block goes all that is done to it.
+    pub omitted: BTreeMap<ProcessId, Arc<[u64]>>,
 }
 
 /// How far a block has been written to, once the event with this number is over.

@@ -148,6 +148,7 @@ impl<M: Meter> Pass for Round<'_, M> {
 
     fn begin(&mut self, process: ProcessId) -> Self::Image {
         let (extent, timed_calls) = (&self.benchmark.extent, self.meter.timed_calls());
+        let compiler = Compiler::new(self.concurrency);
         let stage = Stage {
             settings: Settings {
                 fill_limit: extent.fill_limit,
@@ -155,11 +156,11 @@ impl<M: Meter> Pass for Round<'_, M> {
                 process,
             },
             takes_turns: timed_calls.is_some(),
-            compiler: Compiler::new(self.concurrency),
+            compiler: if timed_calls.is_some() { compiler.with_slack() } else { compiler },
             batch: Batch::default(),
             workers: self.benchmark.subjects.iter().map(|_| None).collect(),
         };
-        let (fills, omitted) = (extent.fills.get(&process).cloned().unwrap_or_default(), extent.omitted.clone());
+        let (fills, omitted) = (extent.fills.get(&process).cloned().unwrap_or_default(), extent.omitted.get(&process).cloned().unwrap_or_default());
         let (state, is_omitted) = Default::default();
         Image { stage, state, owed_millis: 0, fills, omitted, passed: (0, 0), next_exception: 0, is_omitted }
     }
@@ -238,22 +239,23 @@ impl<M: Meter> Round<'_, M> {
         }
     }
 
-    /// For an event at which a block is left out, or is not filled by the rule.
+    /// For an event that is left out, or at which a block is not filled by the rule.
     #[inline(never)]
     fn push_exception(&mut self, image: &mut Image<M::State>, checked: &Checked) {
         let (all_fills, slot, op) = (image.fills.clone(), checked.slot as usize, checked.event.op);
         let fills = &all_fills[image.passed.0..];
         let (fills, later_fills) = fills.split_at(fills.partition_point(|fill| fill.event <= checked.number));
         image.passed.0 += fills.len();
-        if image.omitted.get(image.passed.1) == Some(&checked.number) {
-            image.is_omitted.resize(image.is_omitted.len().max(slot + 1), false);
-            (image.is_omitted[slot], image.passed.1) = (true, image.passed.1 + 1);
-        }
+        let is_listed = image.omitted.get(image.passed.1) == Some(&checked.number);
+        image.passed.1 += usize::from(is_listed);
         let next_omitted = image.omitted.get(image.passed.1).copied().unwrap_or(u64::MAX);
         image.next_exception = later_fills.first().map_or(u64::MAX, |fill| fill.event).min(next_omitted);
 
-        if op.object().is_some() && image.is_omitted.get(slot).is_some_and(|&it| it) {
-            image.is_omitted[slot] = !op.frees();
+        if is_listed || op.object().is_some() && image.is_omitted.get(slot).is_some_and(|&it| it) {
+            if op.object().is_some() {
+                image.is_omitted.resize(image.is_omitted.len().max(slot + 1), false);
+                image.is_omitted[slot] = !op.frees();
+            }
             // Its edge may be all that orders later events.
             self.make_room(image).push(&Checked { event: Event { op: Op::Attach, ..checked.event }, ..*checked });
         } else if fills.iter().any(|fill| fill.bytes == 0) {

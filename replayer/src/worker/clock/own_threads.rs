@@ -18,7 +18,7 @@ const POLL: i64 = MILLISECOND;
 const STALL: i64 = 5 * MILLISECOND;
 /// The threads get to finish their work at least this often, on the candidate's clock.
 const SETTLING: i64 = 10 * MILLISECOND;
-/// In a long advance, each step is at least this share of what has passed. An hour then takes under a thousand steps,
+/// In a long pause, each step is at least this share of what has passed. An hour then takes under a thousand steps,
 /// whatever a thread's period.
 const LEAST_STEP: i64 = 64;
 /// A thread that uses this many ticks of the processor without a wait never has one, and is not waited for again.
@@ -149,13 +149,18 @@ pub fn wait_for<R>(nanos: i64, waker: Waker, wait: impl Fn(i64) -> Option<R>) ->
 
 /// Moves the candidate's clock on, and returns when its threads have done what they would have done meanwhile.
 pub fn advance(duration: Duration) {
-    static TURN: Mutex<()> = Mutex::new(());
+    /// `CALLERS` at the latest advance, and the time of the latest call before it.
+    static IDLE_SINCE: Mutex<(u64, i64)> = Mutex::new((u64::MAX, 0));
     let nanos = duration.as_nanos().min(LONGEST as u128) as i64;
     if !is_owner() {
         return time::move_by(nanos);
     }
-    let _turn = TURN.lock();
-    let start = time::now();
+    let mut idle_since = IDLE_SINCE.lock().expect("a panic ends the worker");
+    let (start, callers) = (time::now(), CALLERS.load(Relaxed));
+    // A pause may come in pieces, between which memory is read.
+    if idle_since.0 != callers || !time::is_stopped() {
+        *idle_since = (callers, start);
+    }
     let end = start + nanos;
     let earliest = || threads().iter().filter_map(|thread| Some(thread.wait?.0)).min().filter(|&it| it <= end);
     if start / SETTLING != end / SETTLING || earliest().is_some() {
@@ -163,7 +168,7 @@ pub fn advance(duration: Duration) {
     }
     let mut reached = start;
     while let Some(deadline) = earliest().filter(|_| reached < end) {
-        reached = deadline.max(reached + 1 + (reached - start) / LEAST_STEP).min(end);
+        reached = deadline.max(reached + 1 + (reached - idle_since.1) / LEAST_STEP).min(end);
         time::move_to(reached);
         for thread in threads().iter_mut() {
             if let Some((_, waker)) = thread.wait.take_if(|wait| wait.0 <= reached && wait.1 != Waker::Polls) {
