@@ -3,8 +3,14 @@
 //! A recording has a `detach` for both. But only a thread that exits runs its destructors, in which an allocator gives
 //! back that thread's caches, so a replay must leave the others running.
 
+use std::collections::VecDeque;
+use std::sync::Arc;
+
 use foldhash::HashSet;
 use lmatrace::{Checked, Op, ThreadId};
+
+/// The last calls of some threads can be recorded this long after the end of others.
+const LAST_CALLS_NS: u64 = 100_000_000;
 
 /// Follows one process.
 #[derive(Default)]
@@ -13,8 +19,9 @@ pub struct Exits {
     exiting: HashSet<ThreadId>,
     /// The thread of the latest call, and whether it belongs to those.
     latest: (ThreadId, bool),
-    /// The numbers of the other threads' `detach` events since the latest call.
-    pub cut_off: Vec<u64>,
+    /// The time and number of each `detach` of another thread, unless the process has long outlived it.
+    cut_off: VecDeque<(u64, u64)>,
+    pub now_ns: u64,
 }
 
 impl Exits {
@@ -25,12 +32,17 @@ impl Exits {
                 self.note_latest();
             }
             self.latest = (event.thread, event.op == Op::Free { object: None });
-            self.cut_off.clear();
+            while self.cut_off.pop_front_if(|(ns, _)| self.now_ns - *ns > LAST_CALLS_NS).is_some() {}
         } else if event.op == Op::Detach {
             self.note_latest();
             self.latest.1 &= self.latest.0 != event.thread;
-            self.cut_off.extend((!self.exiting.remove(&event.thread)).then_some(number));
+            self.cut_off.extend((!self.exiting.remove(&event.thread)).then_some((self.now_ns, number)));
         }
+    }
+
+    /// The `detach` events of the threads that never exited.
+    pub fn cut_off(&self) -> Arc<[u64]> {
+        self.cut_off.iter().map(|&(_, number)| number).collect()
     }
 
     fn note_latest(&mut self) {

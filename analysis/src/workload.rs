@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use lma_replayer::measure::CALLS_PER_MILLISECOND;
-use lmatrace::{Entry, Name, Op, ProcessId, ProcessSummary, Reader, Summary, ThreadId};
+use lmatrace::{Entry, Mark, Name, Op, ProcessId, ProcessSummary, Reader, Summary, ThreadId};
 use serde::Serialize;
 
 use crate::exits::Exits;
@@ -117,7 +117,7 @@ impl Workload {
         let (mut cut_off, is_recorded) = (BTreeMap::new(), trace.header().origin == lmatrace::Origin::Recorded);
         let mut end = |id, mut process: Process| {
             fills.extend(process.follower.finish().map(|it| (id, it)));
-            cut_off.extend(is_recorded.then(|| (id, process.exits.cut_off.into())));
+            cut_off.extend(is_recorded.then(|| (id, process.exits.cut_off())));
             peak_objects.insert(id, process.births.len() as u64);
             idle_millis = process.idle_millis.max(idle_millis);
             work.extend((process.calls > 0).then_some((id, process.calls + process.pages)));
@@ -128,8 +128,12 @@ impl Workload {
             }
         };
         while let Some(checked) = trace.read_with(&mut |mark| {
-            let process = mark.process().and_then(|id| processes.get_mut(&id));
-            process.into_iter().for_each(|process| process.follower.mark(mark));
+            if let Some(process) = mark.process().and_then(|id| processes.get_mut(&id)) {
+                process.follower.mark(mark);
+                if let Mark::Time { ns, .. } = *mark {
+                    process.exits.now_ns = ns;
+                }
+            }
             Ok(())
         })? {
             let (op, slot) = (checked.event.op, checked.slot as usize);

@@ -160,7 +160,10 @@ impl<M: Meter> Pass for Round<'_, M> {
             batch: Batch::default(),
             workers: self.benchmark.subjects.iter().map(|_| None).collect(),
         };
-        let (fills, omitted) = (extent.fills.get(&process).cloned().unwrap_or_default(), extent.omitted.get(&process).cloned().unwrap_or_default());
+        let (fills, omitted) = (
+            extent.fills.get(&process).cloned().unwrap_or_default(),
+            extent.omitted.get(&process).cloned().unwrap_or_default(),
+        );
         let (state, is_omitted) = Default::default();
         Image { stage, state, owed_millis: 0, fills, omitted, passed: (0, 0), next_exception: 0, is_omitted }
     }
