@@ -42,6 +42,9 @@ struct Details {
     contract: lma_replayer::Contract,
     capabilities: Capabilities,
     emulated: Vec<String>,
+    /// The labels of all functions that a search calls, and the exports that it does not.
+    functions: Vec<lmatrace::Label>,
+    undescribed: Vec<String>,
 }
 
 impl Row {
@@ -55,11 +58,14 @@ impl Row {
             Err(cause) => return Self::unavailable(name, Status::Blocked, Some(cause.to_string())),
         };
         let probed = Replayer::new(candidate.clone(), Options::default()).probe();
+        let (functions, undescribed) =
+            (candidate.description.iter().map(|it| it.label).collect(), candidate.undescribed());
         let Candidate { name, api, library, prefix, env, contract, .. } = candidate;
         match probed {
             Ok(capabilities) => {
                 let (library, emulated) = (library.display().to_string(), capabilities.emulated.clone());
-                let details = Details { api, library, prefix, env, contract, capabilities, emulated };
+                let details =
+                    Details { api, library, prefix, env, contract, capabilities, emulated, functions, undescribed };
                 Self { name, available: true, reason: None, details: Some(details), status: Status::Pass }
             }
             Err(verdict) => Self::unavailable(&name, verdict.status, verdict.reason),
@@ -106,6 +112,8 @@ fn describe(row: &Row) -> String {
         ("declared contract", settings(&details.contract)),
         ("probed capabilities", settings(&details.capabilities)),
         ("emulated by the lab", details.emulated.clone()),
+        ("functions", details.functions.iter().map(ToString::to_string).collect()),
+        ("not described", details.undescribed.iter().map(|name| name.escape_debug().to_string()).collect()),
     ];
     let sections = sections.map(|(title, lines)| match lines.is_empty() {
         true => format!("{title}: none"),

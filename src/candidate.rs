@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use clap::ValueHint::FilePath;
 use lma_replayer::candidate::{Tool, registry};
-use lma_replayer::{Candidate, Options, Replayer, Signature, candidate};
+use lma_replayer::{Candidate, Options, Replayer, Signature, Status, candidate};
 
 use crate::terminal;
 
@@ -80,6 +80,18 @@ pub fn resolve(text: &str) -> Result<Candidate, candidate::Error> {
     tracing::debug!(name = candidate.name, ?library, api = ?candidate.api, ?contract, "resolved");
     candidate.discovered.iter().for_each(|discovered| terminal::tell(format_args!("{}: {discovered}", candidate.name)));
     Ok(candidate)
+}
+
+/// What a PASS says nothing about.
+pub fn not_described(status: Status, names: &[String]) -> Option<String> {
+    const MOST_LISTED: usize = 60;
+    let mut listed: Vec<_> = names.iter().map(|name| name.escape_debug().to_string()).collect();
+    // The mangled names of a C++ library are mostly its insides.
+    listed.sort_by_key(|name| name.starts_with("_Z"));
+    let rest = listed.split_off(MOST_LISTED.min(names.len())).len();
+    listed.extend((rest > 0).then(|| format!("and {rest} more, which --json lists")));
+    (status == Status::Pass && !names.is_empty())
+        .then(|| format!("exported but not described, so never called: {}", listed.join(", ")))
 }
 
 /// The files behind `-a TEXT`, which no output may replace.

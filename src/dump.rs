@@ -56,6 +56,7 @@ impl<'a> Line<'a> {
                 | Op::YieldHint { .. }
                 | Op::Idle { .. }
                 | Op::Destructor { .. }
+                | Op::Call(_)
                 | Op::Graph(_)
         );
         Self {

@@ -121,6 +121,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let resolved = args.candidate.resolve().and_then(|candidate| {
         Ok((candidate, args.against.as_deref().map(|other| args.candidate.resolve_other(other)).transpose()?))
     });
+    let undescribed = resolved.as_ref().map(|(candidate, _)| candidate.undescribed()).unwrap_or_default();
     let outcome = match resolved {
         Err(Error::Blocked(reason)) => Outcome::not_run(Status::Blocked, Some(reason), seed),
         Err(bad_input) => return Err(bad_input.into()),
@@ -146,9 +147,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         }
     };
     if args.json {
-        terminal::print_json(&outcome)?
+        let mut json = serde_json::to_value(&outcome)?;
+        json["undescribed"] = undescribed.into();
+        terminal::print_json(&json)?
     } else {
-        terminal::print(describe(&outcome))?
+        terminal::print(describe(&outcome))?;
+        candidate::not_described(outcome.status, &undescribed).into_iter().try_for_each(terminal::print)?
     }
     Ok(outcome.status.exit_code().into())
 }

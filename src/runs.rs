@@ -75,6 +75,7 @@ fn describe(run: Option<&Path>, summary: &Summary) -> String {
         lines.extend(changes.lists().into_iter().map(list));
     }
     lines.push(format!("{}: {}", summary.status, summary.reason));
+    lines.extend(crate::candidate::not_described(summary.status, &summary.undescribed));
     if let Some(run) = run {
         lines.extend(
             Some(run.join("report.html")).filter(|it| it.exists()).map(|it| format!("report: {}", it.display())),

@@ -26,6 +26,9 @@ pub struct Summary {
     pub findings: Vec<Distinct>,
     pub expired_waivers: Vec<Waiver>,
     pub changes: Option<Changes>,
+    /// The candidate's exported functions that no case could call.
+    #[serde(default)]
+    pub undescribed: Vec<String>,
 }
 
 /// The steadiest and shortest form of a finding, and where it showed.
@@ -49,6 +52,7 @@ impl Summary {
         };
         let cases: Vec<_> = results.into_iter().map(fill_in).collect();
         Self {
+            undescribed: Vec::new(),
             status: overall(&cases, &plan.campaign, complete),
             reason: tally(&cases),
             complete,

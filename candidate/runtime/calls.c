@@ -25,7 +25,7 @@ struct function {
 };
 
 struct values {
-    uintptr_t size, count, align, block, old_size, old_align;
+    uintptr_t size, count, align, block, old_size, old_align, heap;
 };
 
 struct reply {
@@ -44,7 +44,7 @@ INLINE uintptr_t invoke(const struct function *function, unsigned role, struct v
     /* That is a size or a block, and the other one is 0. */
     if (IS_LIKELY(function->takes_one_value))
         return function->address(given.size | given.block);
-    const uintptr_t values[] = {0, given.size, given.count, given.align, given.block, given.old_size, given.old_align, (uintptr_t)out};
+    const uintptr_t values[] = {0, given.size, given.count, given.align, given.block, given.old_size, given.old_align, given.heap, (uintptr_t)out};
 #define ARG(at) values[function->indices[at]] + function->numbers[at]
     return function->address(ARG(0), ARG(1), ARG(2), ARG(3), ARG(4), ARG(5));
 #endif
@@ -92,6 +92,7 @@ struct run {
     uint64_t refused;
     /* Not part of what the caller passes. */
     const struct function *functions;
+    uintptr_t heap;
 };
 
 /* The fences keep the call between its two readings. */
@@ -112,14 +113,14 @@ INLINE uint64_t ticks(void)
 
 INLINE void release(const struct run *run, struct cell old)
 {
-    call(run->functions, FREE, (struct values){0, 0, 0, (uintptr_t)old.address, old.size, 1ul << old.log_align});
+    call(run->functions, FREE, (struct values){0, 0, 0, (uintptr_t)old.address, old.size, 1ul << old.log_align, run->heap});
 }
 
 /* Where malloc stands in for calloc or realloc, this clears or copies as a program would have to. */
 INLINE char *request(const struct run *run, const struct step *step, unsigned role, uint64_t align, struct cell old)
 {
     uintptr_t block = role == REALLOC ? (uintptr_t)old.address : 0;
-    char *address = call(run->functions, role, (struct values){step->each, step->count, align, block, old.size, 1ul << old.log_align}).block;
+    char *address = call(run->functions, role, (struct values){step->each, step->count, align, block, old.size, 1ul << old.log_align, run->heap}).block;
     if (IS_LIKELY(!step->emulates) || !address)
         return address;
     if (step->emulates == CALLOC)
@@ -200,7 +201,7 @@ INLINE size_t release_batch(struct run *run, size_t index, uint64_t *call_time)
         if ((addresses[count] = (cells[count] = take(run, &run->steps[index])).address))
             count++;
     if (run->functions[FREE_BATCH].address)
-        TIMED(call_time, call(run->functions, FREE_BATCH, (struct values){.count = count, .block = (uintptr_t)addresses}));
+        TIMED(call_time, call(run->functions, FREE_BATCH, (struct values){.count = count, .block = (uintptr_t)addresses, .heap = run->heap}));
     else
         TIMED(call_time, for (size_t each = 0; each < count; each++) release(run, cells[each]));
     return index - 1;
@@ -229,15 +230,15 @@ INLINE void play(struct run *run, bool times_calls)
         } else if (step->action == RELEASE_BATCH) {
             index = release_batch(run, index, call_time);
         } else if (step->action == TIDY_UP) {
-            call(run->functions, MAINTAIN, (struct values){0});
+            call(run->functions, MAINTAIN, (struct values){.heap = run->heap});
         }
     }
 }
 
-void lma_drive(const struct function *functions, struct run *shared)
+void lma_drive(const struct function *functions, struct run *shared, uintptr_t heap)
 {
     /* A copy, which no call can change, stays in registers. */
-    struct run run = {.functions = functions};
+    struct run run = {.functions = functions, .heap = heap};
     __builtin_memcpy(&run, shared, offsetof(struct run, functions));
     if (run.call_times)
         play(&run, true);

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::contract::{Contract, ReallocZero};
 use crate::function::Function;
+use crate::shipped;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -17,6 +18,8 @@ pub enum Api {
     Libmemalloc,
     /// A `GlobalAlloc` behind `lma_port::export!`. A manifest may call it `port` as well.
     Rust,
+    /// An `Allocator` behind `lma_port::export_allocator!`. A manifest may call it `port` as well.
+    Allocator,
     /// A port with the collector's table. A manifest may call it `port` as well.
     Collector,
     Boehm,
@@ -28,7 +31,7 @@ pub enum Api {
 impl Api {
     /// The one that a library with these exports has.
     pub(crate) fn of(exports: &BTreeSet<String>) -> Self {
-        [Api::Port, Api::Rust, Api::Libmemalloc, Api::Collector, Api::Boehm, Api::Lua]
+        [Api::Port, Api::Rust, Api::Allocator, Api::Libmemalloc, Api::Collector, Api::Boehm, Api::Lua]
             .into_iter()
             .find(|api| api.missing(exports).is_none())
             .unwrap_or_default()
@@ -39,6 +42,7 @@ impl Api {
         let needed: &[&str] = match self {
             Api::Port => &["lma_port_v1"],
             Api::Rust => &[lma_port::global::TABLE],
+            Api::Allocator => &[lma_port::allocator::TABLE],
             Api::Libmemalloc => &["MEM_alloc", "MEM_calloc", "MEM_realloc", "MEM_free"],
             Api::Collector => &[lma_port::collector::TABLE],
             Api::Boehm => &["GC_malloc", "GC_gcollect"],
@@ -55,29 +59,26 @@ impl Api {
         strategy: Strategy,
         is_defined: impl Fn(&str) -> bool,
     ) -> Vec<Function> {
-        #[derive(Deserialize)]
-        struct Description {
-            function: Vec<Function>,
-        }
-        let text = match self {
-            Api::Malloc | Api::Empty => include_str!("../interfaces/c.toml"),
-            Api::Port => include_str!("../interfaces/port.toml"),
-            Api::Rust => include_str!("../interfaces/rust.toml"),
-            Api::Libmemalloc => include_str!("../interfaces/libmemalloc.toml"),
-            Api::Collector | Api::Boehm | Api::Lua => return Vec::new(),
+        let files = match self {
+            Api::Malloc | Api::Empty => shipped::MALLOC,
+            Api::Port => &[include_str!("../interfaces/port.toml")],
+            Api::Rust => &[include_str!("../interfaces/rust.toml")],
+            Api::Allocator => &[include_str!("../interfaces/allocator.toml")],
+            Api::Libmemalloc => &[include_str!("../interfaces/libmemalloc.toml")],
+            Api::Collector | Api::Boehm | Api::Lua => &[],
         };
-        let text = text.replace("\"{context}\"", "{ table = \"lma_port_v1\", slot = 1 }");
-        let text = text.replace("\"{strategy}\"", &(strategy as u8).to_string());
-        let described: Description = toml::from_str(&text).expect("a built-in description is valid");
-        let named =
-            described.function.into_iter().map(|it| Function { name: it.name.replace("{prefix}", prefix), ..it });
-        let defined = named.filter(|function| is_defined(&function.name));
-        defined.map(|function| function.completed().expect("a built-in description is consistent")).collect()
+        let functions = files.iter().flat_map(|text| {
+            let text = text.replace("\"{context}\"", "{ table = \"lma_port_v1\", slot = 1 }");
+            shipped::functions(&text.replace("\"{strategy}\"", &(strategy as u8).to_string()), prefix, &is_defined)
+        });
+        functions.collect()
     }
 
     /// Fills in what the interface itself settles.
     pub(crate) fn complete(self, mut contract: Contract) -> Contract {
-        if matches!(self, Api::Port | Api::Libmemalloc) && contract.realloc_zero == ReallocZero::Unspecified {
+        if matches!(self, Api::Port | Api::Allocator | Api::Libmemalloc)
+            && contract.realloc_zero == ReallocZero::Unspecified
+        {
             contract.realloc_zero = ReallocZero::Keeps;
         }
         if self == Api::Libmemalloc {
@@ -85,6 +86,9 @@ impl Api {
         }
         if self == Api::Rust {
             (contract.realloc_keeps_alignment, contract.zero_size) = (true, false);
+        }
+        if self == Api::Allocator {
+            (contract.realloc_keeps_alignment, contract.zero_size_unique) = (true, false);
         }
         contract
     }

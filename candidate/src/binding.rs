@@ -63,6 +63,7 @@ impl Candidate {
         let table = |name: &str| format!("extern void *const {}[] __asm__({});\n", symbol(name), c_string(name));
         let value = |value| match value {
             Value::Block => "(void *)given.block".into(),
+            Value::Heap => "(void *)given.heap".into(),
             Value::Out => "out".into(),
             value => format!("given.{value}"),
         };

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::detector::OPTION_VARIABLES;
 use crate::sources::coverage_runtime;
-use crate::{Api, Audit, Contract, Detector, Error, Interface, Sources, Strategy, Tool, Variant, locate};
+use crate::{Api, Audit, Contract, Description, Detector, Error, Interface, Sources, Strategy, Tool, Variant, locate};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Candidate {
@@ -20,8 +20,11 @@ pub struct Candidate {
     /// Stands before the name of each function.
     pub prefix: String,
     pub strategy: Strategy,
+    /// The functions for calls that name none.
     #[serde(default)]
     pub interface: Interface,
+    #[serde(default)]
+    pub description: Description,
     /// The lab took its functions for C's by their names alone.
     #[serde(default)]
     pub is_guessed: bool,
@@ -67,7 +70,9 @@ impl Candidate {
 
     /// Takes those functions of its built-in interface whose symbols are defined.
     pub(crate) fn with_functions(self, is_defined: impl Fn(&str) -> bool) -> Self {
-        Self { interface: Interface::new(&self.api.functions(&self.prefix, self.strategy, is_defined)), ..self }
+        let functions = self.api.functions(&self.prefix, self.strategy, is_defined);
+        let description = Description::new(functions).expect("only a manifest's functions are refused");
+        Self { interface: Interface::new(&description), description, ..self }
     }
 
     /// Completes one that was read from evidence which names only its `api`.
@@ -91,7 +96,8 @@ impl Candidate {
 
     /// The adapter that does nothing.
     pub fn empty() -> Self {
-        Self::named("empty", Api::Empty).with_functions(|name| name.ends_with("alloc") || name == "free")
+        Self::named("empty", Api::Empty)
+            .with_functions(|name| ["malloc", "calloc", "realloc", "aligned_alloc", "free"].contains(&name))
     }
 
     pub(crate) fn named(name: &str, api: Api) -> Self {
@@ -102,6 +108,7 @@ impl Candidate {
             prefix: String::new(),
             strategy: Strategy::default(),
             interface: Interface::default(),
+            description: Description::default(),
             is_guessed: false,
             drop_in: None,
             driver: None,

@@ -4,10 +4,12 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use lma_sys::elf;
+use lmatrace::Verb;
 
 use crate::sources::coverage_runtime;
 use crate::{
-    Api, Candidate, Error, Function, Interface, Role, Sources, Strategy, Tool, Variant, cache, collectors, locate,
+    Api, Candidate, Contract, Description, Does, Error, Function, Interface, Role, Sources, Strategy, Tool, Variant,
+    cache, collectors, locate,
 };
 
 /// What a manifest says of the interface. The rest is found out.
@@ -33,6 +35,23 @@ impl Candidate {
         Self { sources: Some(sources), is_guessed: false, ..plain }.under(tool)
     }
 
+    /// The exported functions that no description covers, and that the lab therefore never calls.
+    pub fn undescribed(&self) -> Vec<String> {
+        let exports = elf::exports(self.plain_library()).ok().filter(|_| !self.description.is_empty());
+        exports.map(|exports| undescribed(&exports, &self.description)).unwrap_or_default()
+    }
+
+    /// A manifest's contract, with what the library itself settles.
+    pub(crate) fn settle(&self, given: Contract) -> Contract {
+        self.api.complete(Contract {
+            sets_errno: given.sets_errno.or(self.contract.sets_errno),
+            threads: given.threads && self.contract.threads,
+            remote_free: given.remote_free && self.contract.remote_free,
+            reclaims: given.reclaims && self.contract.reclaims,
+            ..given
+        })
+    }
+
     /// An error names `origin`, which is the file that the user knows.
     pub(crate) fn from_build(path: &Path, origin: &Path, given: &Given<'_>) -> Result<Self, Error> {
         let found = discover(path, given).map_err(|cause| Error::in_file(origin, cause))?;
@@ -40,35 +59,92 @@ impl Candidate {
     }
 }
 
+/// What the lab recognises in a library by itself.
+#[derive(Debug)]
+pub struct Survey {
+    /// `None` if it cannot be called until its functions are described.
+    pub api: Option<Api>,
+    pub prefix: String,
+    /// Exported functions that a shipped description covers.
+    pub recognised: Vec<String>,
+    pub undescribed: Vec<String>,
+}
+
+pub fn survey(library: &Path) -> Result<Survey, Error> {
+    let exports = elf::exports(library).map_err(|cause| Error::in_file(library, cause))?;
+    Ok(match discover(library, &Given::default()) {
+        Ok(Candidate { api, prefix, description, .. }) => {
+            let undescribed = undescribed(&exports, &description);
+            let is_described = |name: &String| description.iter().any(|function| function.name == *name);
+            Survey {
+                api: Some(api),
+                prefix,
+                recognised: exports.into_iter().filter(is_described).collect(),
+                undescribed,
+            }
+        }
+        Err(_) => {
+            let undescribed = undescribed(&exports, &Description::default());
+            Survey { api: None, prefix: String::new(), recognised: Vec::new(), undescribed }
+        }
+    })
+}
+
+/// Leaves out the names that C reserves, the lab's own, and all of a C library that has nothing to do with its heap.
+fn undescribed(exports: &BTreeSet<String>, description: &Description) -> Vec<String> {
+    let is_libc = exports.contains("gnu_get_libc_version");
+    let is_public = |name: &str| !name.starts_with("lma_") && (!name.starts_with('_') || name.starts_with("_Z"));
+    let is_wanted = |name: &&String| {
+        let is_of_heap = !is_libc || name.starts_with("mall");
+        is_public(name) && is_of_heap && description.iter().all(|function| function.name != **name)
+    };
+    exports.iter().filter(is_wanted).cloned().collect()
+}
+
 fn discover(path: &Path, given: &Given<'_>) -> Result<Candidate, String> {
     let library = std::path::absolute(path).map_err(|cause| cause.to_string())?;
     let exports = elf::exports(path)?;
     let api = match (given.api, Api::of(&exports)) {
-        (Some(Api::Port), found @ (Api::Collector | Api::Rust)) => found,
+        (Some(Api::Port), found @ (Api::Collector | Api::Rust | Api::Allocator)) => found,
         (given, found) => given.unwrap_or(found),
     };
-    let described = given.functions.iter().map(|function| &function.name[..]);
-    if let Some(symbol) = api.missing(&exports).or(described.into_iter().find(|&name| !exports.contains(name))) {
+    if let Some(symbol) = api.missing(&exports) {
         return Err(format!("it does not define {symbol}"));
+    }
+    if let Some(function) = given.functions.iter().find(|function| !exports.contains(&function.name)) {
+        let line = function.line.unwrap_or(0);
+        return Err(format!("it does not define {}, which line {line} of the manifest describes", function.name));
     }
     let mut candidate = Candidate::named(&library.file_name().unwrap_or_default().to_string_lossy(), api);
     (candidate.library, candidate.strategy) = (library, given.strategy);
     candidate.contract = candidate.contract.within(collectors::promises(api, path)?)?;
-    let is_described = [Role::Malloc, Role::Free].iter().all(|&role| Interface::new(given.functions).has(role));
+    if api == Api::Allocator {
+        let table = elf::constant(path, lma_port::allocator::TABLE).unwrap_or_default();
+        candidate.contract.threads = table.get(lma_port::allocator::IS_SYNC_OFFSET) == Some(&1);
+    }
+    let has = |does| given.functions.iter().any(|function| function.does == does);
+    let others = &exports - &given.functions.iter().map(|function| function.name.clone()).collect();
     let prefix = match (api, given.prefix) {
-        (Api::Malloc, None) if is_described => None,
+        (Api::Malloc, None) if has(Does::Alloc) && has(Does::Free) => None,
+        (Api::Malloc, None) if has(Does::Alloc) => choose_prefix(&others, None).ok(),
         (Api::Malloc, Some(prefix)) if !given.functions.is_empty() => Some(prefix.into()),
         (Api::Malloc, prefix) => Some(choose_prefix(&exports, prefix)?),
         _ => Some(String::new()),
     };
     candidate.prefix = prefix.clone().unwrap_or_default();
-    let is_built_in =
-        |name: &str| prefix.is_some() && exports.contains(name) && given.functions.iter().all(|it| it.name != name);
-    let built_in = api.functions(&candidate.prefix, given.strategy, is_built_in);
-    candidate.interface = Interface::new(&[given.functions, &built_in].concat());
-    let is_unused = |function: &&Function| candidate.interface.functions().all(|(_, used)| used != *function);
-    if let Some(Function { name, .. }) = given.functions.iter().find(is_unused) {
-        return Err(format!("the function {name} would never be called, since another does the same"));
+    let mut shipped = api.functions(&candidate.prefix, given.strategy, |name| exports.contains(name));
+    shipped.retain(|function| prefix.is_some() && others.contains(&function.name));
+    candidate.description = Description::new([given.functions, &shipped].concat())?;
+    candidate.interface = Interface::new(&candidate.description);
+    let is_unused = |function: &&Function| {
+        let has_role = candidate.interface.functions().any(|(_, used)| used == *function);
+        function.line.is_some() && !has_role && function.does.verb().is_none_or(|verb| verb == Verb::Init)
+    };
+    if let Some(function) = candidate.description.iter().find(is_unused) {
+        return Err(function.refusal("would never be called, since another does the same"));
+    }
+    if candidate.contract.collector.is_none() {
+        candidate.description.narrow(&mut candidate.contract);
     }
     if api != Api::Malloc {
         return Ok(Candidate {
@@ -76,8 +152,8 @@ fn discover(path: &Path, given: &Given<'_>) -> Result<Candidate, String> {
             ..candidate
         });
     }
-    if !candidate.interface.has(Role::Malloc) || !candidate.interface.has(Role::Free) {
-        return Err("it needs a function that allocates and one that frees".into());
+    if !candidate.interface.has(Role::Malloc) {
+        return Err("it needs a function that allocates a block of any size that the contract allows".into());
     }
 
     if given.prefix.is_none() && !candidate.prefix.is_empty() {

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use strum::{EnumCount, IntoEnumIterator};
 
 use crate::contract::Contract;
-use crate::function::{Arg, Does, Function, MOST_ARGS, Value};
+use crate::function::{Arg, Does, Family, Function, MOST_ARGS, Value};
+use crate::traits::Traits;
 
 /// What the lab needs a function for. `runtime/calls.c` mirrors the numbers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumCount, strum::EnumIter)]
@@ -46,6 +47,13 @@ pub struct Request {
     pub emulates: Option<Role>,
 }
 
+/// Whether it can stand for one of C's functions in any call.
+fn is_general(function: &Function) -> bool {
+    let has_flags = function.args.iter().any(|arg| matches!(arg, Arg::Log { .. }));
+    let has_bounds = function.min_size.or(function.max_size).or(function.align).is_some();
+    function.family == Family::Malloc && !has_flags && !has_bounds && !function.throws
+}
+
 impl Role {
     /// How well a function fits, if at all. Less is better.
     fn misfit(self, function: &Function) -> Option<u8> {
@@ -53,7 +61,7 @@ impl Role {
         let zeroes = u8::from(function.zeroes);
         let aligned = |via| (allocates && aligns).then_some(2 * zeroes + u8::from(function.via != Some(via)));
         let does = |does| (function.does == does).then_some(0);
-        match self {
+        let kind = match self {
             Role::Malloc => allocates.then_some(2 * zeroes + u8::from(aligns)),
             Role::Calloc => (allocates && function.zeroes).then_some(aligns.into()),
             Role::AlignedAlloc => aligned(Entry::AlignedAlloc),
@@ -67,7 +75,12 @@ impl Role {
             Role::Init => does(Does::Init),
             Role::ThreadInit => does(Does::ThreadInit),
             Role::ThreadDone => does(Does::ThreadDone),
-        }
+        };
+        // A block that the role's free cannot take goes to another one.
+        let is_picky = !function.conditions.is_empty();
+        let fits = !is_picky || matches!(self, Role::Free | Role::UsableSize);
+        let misfit = kind.filter(|_| fits && (self == Role::Init || is_general(function)))?;
+        Some(misfit + 8 * u8::from(function.takes(Value::Heap)) + 16 * u8::from(is_picky))
     }
 
     /// How a signature names the call.
@@ -97,11 +110,20 @@ impl Interface {
     /// Of two functions that fit a role equally well, the earlier one gets it.
     pub fn new(functions: &[Function]) -> Self {
         let mut interface = Self::default();
+        let makes_heaps = functions.iter().any(|function| function.does == Does::HeapNew);
+        let needs_heap = !functions.iter().any(Self::allocates_without_heap);
         for role in Role::iter() {
-            let fitting = functions.iter().filter_map(|function| Some((role.misfit(function)?, function)));
+            // Where the lab makes a heap for each thread, a block that is resized may be from another thread's.
+            let has_heap = !makes_heaps || needs_heap && role != Role::Realloc;
+            let usable = functions.iter().filter(|function| has_heap || !function.takes(Value::Heap));
+            let fitting = usable.filter_map(|function| Some((role.misfit(function)?, function)));
             interface.0[role as usize] = fitting.min_by_key(|fit| fit.0).map(|fit| fit.1.clone());
         }
         interface
+    }
+
+    pub(crate) fn allocates_without_heap(function: &Function) -> bool {
+        Role::Malloc.misfit(function).is_some() && !function.takes(Value::Heap)
     }
 
     #[inline]
@@ -118,6 +140,12 @@ impl Interface {
     #[inline]
     pub fn has(&self, role: Role) -> bool {
         self.get(role).is_some()
+    }
+
+    /// What a block keeps that a plain `realloc` is asked to resize, whichever function serves that.
+    pub fn keeps(&self) -> Traits {
+        let function = self.get(Role::Realloc).or(self.get(Role::Malloc));
+        function.map_or(Traits::empty(), |function| function.keeps() - Traits::ZEROED)
     }
 
     pub fn functions(&self) -> impl Iterator<Item = (Role, &Function)> {

@@ -34,7 +34,10 @@ struct Manifest {
     #[serde(default)]
     contract: Contract,
     #[serde(default)]
-    function: Vec<Function>,
+    function: Vec<toml::Spanned<Function>>,
+    /// The same, checked.
+    #[serde(skip)]
+    functions: Vec<Function>,
 }
 
 impl Manifest {
@@ -42,7 +45,7 @@ impl Manifest {
         let text = std::fs::read_to_string(path).map_err(|cause| cause.to_string())?;
         let mut manifest: Self = toml::from_str(&text).map_err(|cause| cause.to_string())?;
         manifest.contract.validate()?;
-        manifest.function = manifest.function.into_iter().map(Function::completed).collect::<Result<_, _>>()?;
+        manifest.functions = Function::of_manifest(std::mem::take(&mut manifest.function), &text)?;
         manifest.contract.dies_by = way_of_dying(&manifest.contract.dies_by)?;
         if let Some((name, _)) = manifest.env.iter().find(|(name, value)| !is_variable(name) || value.contains('\0')) {
             return Err(format!("env.{name:?} cannot be set as an environment variable"));
@@ -148,7 +151,7 @@ pub fn load(path: &Path) -> Result<Candidate, Error> {
         api: manifest.api.or(manifest.prefix.as_ref().map(|_| Api::Malloc)),
         prefix: manifest.prefix.as_deref(),
         strategy: manifest.strategy.unwrap_or_default(),
-        functions: &manifest.function,
+        functions: &manifest.functions,
     };
     let found = match (manifest.library.as_ref().map(|library| locate::beside(directory, library)), sources) {
         (Some(library), None) => Candidate::from_build(&library, &library, &given)?,
@@ -181,9 +184,7 @@ pub fn load(path: &Path) -> Result<Candidate, Error> {
         name: manifest.name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned()),
         env: manifest.env,
         vary: manifest.vary,
-        contract: found
-            .api
-            .complete(Contract { sets_errno: contract.sets_errno.or(found.contract.sets_errno), ..contract }),
+        contract: found.settle(contract),
         ..found
     })
 }

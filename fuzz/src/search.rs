@@ -10,7 +10,7 @@ use fastrand::Rng;
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
 use lma_corpus::{Category, Corpus};
-use lma_replayer::candidate::Variant;
+use lma_replayer::candidate::{Description, Variant};
 use lma_replayer::{
     Candidate, Contract, Exploration, Finding, Kind, Observed, Options, Reached, Replayer, Signature, Status,
 };
@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 use crate::aim::{Targets, Tries};
 use crate::balance::{Account, Balance, Cost, LONG_EVENTS};
 use crate::confirm::LIGHT_BYTES;
-use crate::generate::{Generator, Scope};
+use crate::generate::{Functions, Generator, Scope};
 use crate::recipe::Recipe;
 use crate::resets::Resets;
 use crate::size_classes::SizeClasses;
@@ -160,7 +160,9 @@ impl Config {
 
     pub fn generator(&self) -> anyhow::Result<Generator> {
         let contract = self.candidates.iter().map(|candidate| candidate.contract.clone()).reduce(Contract::common_with);
+        let descriptions = self.candidates.iter().map(|candidate| candidate.description.clone());
         Ok(Generator {
+            functions: Functions::new(descriptions.reduce(Description::common_with).unwrap_or_default()),
             contract: contract.context("there is no candidate")?,
             size_classes: self.size_classes.clone(),
             scope: self.scope,
@@ -408,8 +410,10 @@ fn splices(corpus: &Corpus) -> anyhow::Result<Vec<Vec<Op>>> {
         let mut reader = Reader::open(path)?;
         let ops = reader.events().take(SPLICE_CALLS).map(|checked| checked.map(|checked| checked.event.op));
         // A size that merely failed when it was recorded might be served here, and take all memory.
-        ops.filter(|op| !op.as_ref().is_ok_and(|op| op.failed() || !op.is_call() || matches!(op, Op::Graph(_))))
-            .collect()
+        ops.filter(|op| {
+            !op.as_ref().is_ok_and(|op| op.failed() || !op.is_call() || matches!(op, Op::Graph(_) | Op::Call(_)))
+        })
+        .collect()
     };
     corpus.paths(Category::Seeds)?.iter().map(|path| read(path).with_context(|| path.display().to_string())).collect()
 }

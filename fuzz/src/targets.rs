@@ -52,8 +52,14 @@ pub fn importers(bytes: &[u8]) {
 
 fn generate(bytes: &[u8], contract: &Contract) -> Trace {
     let scope = Scope { threads: true, faults: false, controlled: false };
-    Generator { contract: contract.clone(), size_classes: SizeClasses::default(), scope, splices: Vec::new() }
-        .generate(&Recipe::decode(bytes))
+    Generator {
+        contract: contract.clone(),
+        functions: Default::default(),
+        size_classes: SizeClasses::default(),
+        scope,
+        splices: Vec::new(),
+    }
+    .generate(&Recipe::decode(bytes))
 }
 
 /// Every recipe gives a valid trace.

@@ -22,7 +22,7 @@ impl Trace {
         });
     }
 
-    /// Numbers the processes and threads of a valid trace from 0, and its objects from 1, in order of appearance.
+    /// Numbers the processes and threads of a valid trace from 0, and its objects and heaps from 1, in order of appearance.
     pub fn renumber(&mut self) {
         #[derive(Default)]
         struct Names {
@@ -30,6 +30,7 @@ impl Trace {
             threads: HashMap<ThreadId, ThreadId>,
             objects: HashMap<ObjectId, ObjectId>,
             created: ObjectId,
+            heaps: HashMap<HeapId, HeapId>,
         }
         let mut processes: HashMap<ProcessId, Names> = HashMap::default();
         for event in &mut self.events {
@@ -52,6 +53,10 @@ impl Trace {
                     names.objects.insert(*object, names.created);
                 }
                 *object = names.objects.get(object).copied().unwrap_or_default();
+            }
+            if let Op::Call(Call { heap: heap @ 1.., .. }) = &mut event.op {
+                let next = (names.heaps.len() as HeapId).saturating_add(1);
+                *heap = *names.heaps.entry(*heap).or_insert(next);
             }
             if let Op::Graph(op) = &mut event.op
                 && let Some(other) = op.other_mut()

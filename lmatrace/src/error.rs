@@ -78,6 +78,12 @@ pub enum Violation {
     Unpublished { object: ObjectId, owner: ThreadId },
     #[error("{0}")]
     Layout(&'static str),
+    #[error("{0}")]
+    Heap(&'static str),
+    #[error("its object is older than a mark of its heap, and cannot be used before the rewind")]
+    BeforeMark,
+    #[error("a barrier must part a call that marks or empties a heap from other threads' uses of its objects")]
+    NeedsBarrier,
     #[error("a mark before it is wrong: {0}")]
     Mark(&'static str),
     #[error(transparent)]

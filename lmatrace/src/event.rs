@@ -3,7 +3,7 @@
 use strum::IntoStaticStr;
 
 use crate::graph::GraphOp;
-use crate::{Abuse, At, Entry, GapCause, Misuse, Name, ObjectId, Pattern, ProcessId, Site, ThreadId};
+use crate::{Abuse, At, Call, Entry, GapCause, Misuse, Name, ObjectId, Pattern, ProcessId, Site, ThreadId, Verb};
 
 /// How often the destructors of a thread's keys are called at most. It is `PTHREAD_DESTRUCTOR_ITERATIONS`.
 pub const DESTRUCTOR_ROUNDS: u8 = 4;
@@ -146,6 +146,8 @@ pub enum Op {
     },
     /// A barrier at which the allocator's library is closed. Its threads live on, and make no more calls.
     Unload,
+    /// A call of the function that it names, from the candidate's description.
+    Call(Call),
     /// Only a trace of the collector profile has these.
     Graph(GraphOp),
 }
@@ -155,7 +157,12 @@ const _: () = assert!(size_of::<Event>() == 48, "readers and writers move millio
 impl Op {
     /// The opcode in lower case, as the text form and `dump` spell it.
     pub fn name(&self) -> &'static str {
-        if let Op::Graph(op) = self { op.into() } else { self.into() }
+        match self {
+            Op::Graph(op) => op.into(),
+            Op::Call(Call { verb: Verb::FreeNull, .. }) => "free",
+            Op::Call(call) => call.verb.into(),
+            _ => self.into(),
+        }
     }
 
     /// Whether this is an allocator call. Failed calls and `free(NULL)` count.
@@ -170,6 +177,7 @@ impl Op {
                 | Op::FreeBatch { .. }
                 | Op::Misuse { .. }
                 | Op::Abuse { .. }
+                | Op::Call(_)
                 | Op::Graph(_)
         )
     }
@@ -178,6 +186,7 @@ impl Op {
     #[inline]
     pub fn is_barrier(&self) -> bool {
         matches!(self, Op::Checkpoint | Op::Barrier | Op::Snapshot | Op::Recover | Op::Idle { .. } | Op::Unload)
+            || matches!(self, Op::Call(Call { verb: Verb::Check | Verb::Init | Verb::Extend, .. }))
             || self.injects()
     }
 
@@ -209,7 +218,10 @@ impl Op {
     pub fn failed(&self) -> bool {
         matches!(
             self,
-            Op::Alloc { failed: true, .. } | Op::Calloc { failed: true, .. } | Op::Realloc { failed: true, .. }
+            Op::Alloc { failed: true, .. }
+                | Op::Calloc { failed: true, .. }
+                | Op::Realloc { failed: true, .. }
+                | Op::Call(Call { failed: true, .. })
         )
     }
 
@@ -222,13 +234,20 @@ impl Op {
                 | Op::Calloc { .. }
                 | Op::Realloc { from_null: true, .. }
                 | Op::Inherit { .. }
+                | Op::Call(Call { verb: Verb::Alloc, .. })
                 | Op::Graph(GraphOp::New { .. })
         )
     }
 
     #[inline]
     pub fn frees(&self) -> bool {
-        matches!(self, Op::Free { object: Some(_) } | Op::FreeBatch { .. } | Op::Abuse { .. })
+        matches!(
+            self,
+            Op::Free { object: Some(_) }
+                | Op::FreeBatch { .. }
+                | Op::Abuse { .. }
+                | Op::Call(Call { verb: Verb::Free, .. })
+        )
     }
 
     /// The object that it creates or uses. A failed creation has none, whatever its field holds.
@@ -252,6 +271,8 @@ impl Op {
             | Op::FreeBatch { object }
             | Op::Abuse { object, .. }
             | Op::Transfer { object } => Some(object),
+            Op::Call(Call { verb: Verb::Alloc, failed: true, .. }) => None,
+            Op::Call(call) => call.verb.has_object().then_some(&mut call.object),
             Op::Graph(op) => op.object_mut(),
             _ => None,
         }
@@ -263,6 +284,7 @@ impl Op {
         match *self {
             Op::Alloc { size, .. } | Op::Realloc { size, .. } | Op::Inherit { size, .. } => Some(size),
             Op::Calloc { count, size, .. } => Some(count.saturating_mul(size)),
+            Op::Call(call) if call.verb.requests() => Some(call.bytes()),
             Op::Graph(GraphOp::New { layout, .. }) => Some(layout.bytes()),
             _ => None,
         }
@@ -273,6 +295,7 @@ impl Op {
     pub fn align(&self) -> Option<u64> {
         match *self {
             Op::Alloc { align, .. } | Op::Inherit { align, .. } if align != 0 => Some(align),
+            Op::Call(call) if call.verb.requests() => call.align(),
             _ => None,
         }
     }

@@ -28,3 +28,8 @@ pub const FRAME_TEXT_BYTES: usize = 4096;
 /// The variables of a header, and the length of one as `NAME=VALUE`.
 pub const VARIABLES: usize = 1024;
 pub const VARIABLE_BYTES: usize = 16_384;
+/// The label of a function.
+pub const LABEL_BYTES: usize = 255;
+/// One region that an allocator is given, and the alignment of its start.
+pub const REGION_BYTES: u64 = 64 << 30;
+pub const REGION_ALIGN: u64 = 64 << 20;

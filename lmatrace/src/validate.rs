@@ -1,6 +1,7 @@
 //! The rules that every trace obeys, checked one event at a time.
 
 mod collector;
+mod heaps;
 mod objects;
 mod order;
 
@@ -11,6 +12,7 @@ use foldhash::HashMap;
 use crate::budget::Budget;
 use crate::*;
 use collector::Rules;
+use heaps::{Context, Heaps};
 use objects::{Object, Objects};
 use order::Order;
 
@@ -35,6 +37,7 @@ struct Process {
     objects: Objects,
     order: Order,
     graph: Rules,
+    heaps: Option<Box<Heaps>>,
     /// The thread of the latest event, if it is still attached.
     running: Option<ThreadId>,
     is_unloaded: bool,
@@ -42,6 +45,18 @@ struct Process {
 }
 
 impl Process {
+    #[cold]
+    fn check_heaps(&mut self, event: Event, number: u64, is_new_thread: bool) -> Result<(), Violation> {
+        let slot = event.op.object().and_then(|object| self.objects.find(object));
+        let context = Context {
+            number,
+            threads: self.order.threads() + u64::from(is_new_thread),
+            latest_barrier: self.order.latest_barrier(),
+            used_at: slot.map(|slot| self.objects.at(slot).used_at),
+        };
+        self.heaps.get_or_insert_default().check(event, context)
+    }
+
     fn summary(&self) -> ProcessSummary {
         ProcessSummary {
             threads: self.order.threads(),
@@ -186,6 +201,9 @@ impl Validator {
             }
             self.budget.check(Resource::ThreadPairs, self.pairs + 1)?;
         }
+        if process.heaps.is_some() || matches!(op, Op::Call(_)) {
+            process.check_heaps(checked.event, number, attached.is_none())?;
+        }
 
         if let Some(id) = op.object() {
             let mut object = Object { size: 0, used_at: number, used_by: thread, generation: 0 };
@@ -242,6 +260,9 @@ impl Validator {
         }
         if let Some(source) = after {
             self.pairs += u64::from(process.order.add_edge(number, source, thread));
+        }
+        if let Some(heaps) = &mut process.heaps {
+            heaps.accept(checked.event, number);
         }
         process.running = Some(thread);
         process.summary.calls += u64::from(op.is_call());

@@ -48,6 +48,43 @@ fn each_violation_names_its_event() {
 }
 
 #[test]
+fn heaps_and_marks_are_used_only_as_every_allocator_allows() {
+    let made = "heap_new heap=h1 with=n; alloc o1 heap=h1 size=1 with=a";
+    for (lines, cause) in [
+        ("t1 alloc o2 heap=h1 size=1 with=a", "only the thread that made"),
+        ("heap_delete heap=h1 with=d; free o1 heap=h1 with=f", "not live"),
+        ("destructor; heap_reset heap=h1 with=r", "not live"),
+        ("heap_destroy heap=h1 with=d; heap_new heap=h1 with=n", "new id"),
+        ("heap_new heap=h2 with=n; free o1 heap=h2 with=f", "not made in that heap"),
+        ("t1 free o1 after=t0; heap_destroy heap=h1 with=d after=t1", "a barrier"),
+        ("heap_reset heap=h1 with=r; t1 free o1 after=t0", "a barrier"),
+        ("mark heap=h1 with=m; free o1", "older than a mark"),
+        ("mark heap=h1 with=m; rewind heap=h1 count=2 with=r", "no such mark"),
+        ("mark heap=h1 with=m; heap_reset heap=h1 with=r; rewind heap=h1 with=r", "no such mark"),
+        ("mark with=m", "no other heap"),
+        ("init size=4096 with=i", "not the first"),
+        ("extend size=0 with=e", "from 1 byte"),
+        ("heap_reset heap=h1", "with=… is missing"),
+        ("t1 free o1 after=t0; heap_delete heap=h1 with=d", ""),
+        ("t1 free o1 after=t0; barrier; heap_destroy heap=h1 with=d", ""),
+        ("mark heap=h1 with=m; alloc o2 heap=h1 size=1 with=a; rewind heap=h1 with=r; free o1; free o2", ""),
+    ] {
+        let refusal = parse(&format!("{made}; {lines}")).err().map(|error| error.to_string()).unwrap_or_default();
+        assert!(refusal.contains(cause) && refusal.is_empty() == cause.is_empty(), "{lines}: {refusal}");
+    }
+    assert!(parse("heap_reset with=r; t1 attach").is_err() && parse("heap_destroy with=d; free null").is_err());
+}
+
+#[test]
+fn calls_that_name_their_function_keep_their_bytes() {
+    let (text, binary) = (include_bytes!("golden/functions.txt"), include_bytes!("golden/functions.lmat"));
+    let trace = Trace::from_bytes(text).unwrap();
+    assert_eq!(trace.to_bytes(Form::Text), text);
+    assert_eq!(Trace::from_bytes(binary).unwrap(), trace);
+    assert_eq!(Trace::from_bytes(&trace.to_bytes(Form::Binary)).unwrap(), trace);
+}
+
+#[test]
 fn any_happens_before_path_allows_a_hand_off() {
     for lines in [
         "alloc o1 size=1; t1 free o1 after=t0",

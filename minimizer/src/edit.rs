@@ -1,7 +1,7 @@
 //! Edits of a trace that several reductions share. They may leave it invalid until it is repaired.
 
 use foldhash::{HashMap, HashSet};
-use lmatrace::{Event, Op, ThreadId, Trace};
+use lmatrace::{Call, Event, Op, ThreadId, Trace, Verb};
 
 /// Removes repeated values, and keeps the order of first appearance.
 pub fn distinct<T: Copy + Eq + std::hash::Hash>(values: impl Iterator<Item = T>) -> Vec<T> {
@@ -24,7 +24,9 @@ pub fn size_mut(op: &mut Op) -> Option<&mut u64> {
         Op::Alloc { size, .. }
         | Op::Realloc { size, .. }
         | Op::Inherit { size, .. }
-        | Op::Calloc { count: 1, size, .. } => Some(size),
+        | Op::Calloc { count: 1, size, .. }
+        | Op::Call(Call { verb: Verb::Alloc | Verb::Realloc, count: 1, size, .. })
+        | Op::Call(Call { verb: Verb::FreeNull, size: size @ 1.., .. }) => Some(size),
         _ => None,
     }
 }

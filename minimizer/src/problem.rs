@@ -200,6 +200,11 @@ impl Cost {
                 Op::Calloc { count, size, .. } => (1 + u64::from(count != 1), [count, size]),
                 Op::Realloc { size, .. } => (1, [size, 0]),
                 Op::Inherit { size, align, .. } => (2, [size, align]),
+                // Dearer than any call that names no function.
+                Op::Call(call) => {
+                    let extras = [call.heap != 0, call.count != 1, call.align().is_some()].map(u64::from);
+                    (3 + extras.iter().sum::<u64>(), [call.size, call.align().unwrap_or(0)])
+                }
                 Op::FreeBatch { .. } => (1, [0, 0]),
                 Op::Write { seed, .. } => (0, [seed.into(), 0]),
                 Op::YieldHint { micros } => (0, [micros.into(), 0]),

@@ -3,7 +3,7 @@
 //! A replay applies it to a steady cycle, which it repeats for as long as the heap grows.
 
 use foldhash::HashSet;
-use lmatrace::{Checked, Op, ThreadId};
+use lmatrace::{Call, Checked, HeapId, Op, ThreadId, Verb};
 
 use crate::{Finding, Kind};
 
@@ -40,6 +40,9 @@ pub struct Cycle {
     pub events: Vec<Checked>,
     live_slots: HashSet<u32>,
     attached: HashSet<ThreadId>,
+    /// The heaps that it has made and not ended, and the marks that it has left on the default heap.
+    heaps: HashSet<HeapId>,
+    marks: u32,
     live_bytes_before: u64,
     peak_bytes: u64,
     largest_block: u64,
@@ -62,6 +65,7 @@ impl Cycle {
             // The block may be neither live nor freed afterwards, which would be the lab's own leak.
             Op::Realloc { size: 0, from_null: false, .. } => false,
             _ if op.injects() => false,
+            Op::Call(call) if !call.verb.has_object() => self.follow_heaps(call),
             _ if op.object().is_none() => true,
             _ if op.creates() => self.live_slots.insert(checked.slot),
             _ if op.frees() => self.live_slots.remove(&checked.slot),
@@ -70,8 +74,25 @@ impl Cycle {
         is_steady && self.events.len() <= MAX_EVENTS
     }
 
+    /// Whether the call leaves the heaps and marks that are older than the cycle as they were.
+    fn follow_heaps(&mut self, Call { verb, heap, count, .. }: Call) -> bool {
+        match verb {
+            Verb::Init | Verb::Extend => false,
+            Verb::HeapNew => self.heaps.insert(heap),
+            Verb::HeapDelete | Verb::HeapDestroy => self.heaps.remove(&heap),
+            Verb::HeapReset | Verb::Mark | Verb::Rewind if heap != 0 => self.heaps.contains(&heap),
+            Verb::HeapReset => std::mem::take(&mut self.marks) == 0 && self.empties_heap(),
+            Verb::Mark => {
+                self.marks += 1;
+                true
+            }
+            Verb::Rewind => self.marks.checked_sub(count.into()).map(|left| self.marks = left).is_some(),
+            _ => true,
+        }
+    }
+
     pub fn is_closed(&self) -> bool {
-        self.live_slots.is_empty() && self.peak_bytes > 0
+        self.live_slots.is_empty() && self.heaps.is_empty() && self.marks == 0 && self.peak_bytes > 0
     }
 
     /// Whether nothing is live between its rounds.

@@ -1,9 +1,11 @@
 //! The port: the interface through which lma-lab reaches an allocator that does not look like `malloc`.
 //!
-//! `include/lma_port.h` defines it for C. Rust has [`export!`] for a `GlobalAlloc`, and [`collector`].
+//! `include/lma_port.h` defines it for C. Rust has [`export!`] for a `GlobalAlloc`, [`export_allocator!`] for an
+//! `Allocator`, and [`collector`].
 
 #![no_std]
 
+pub mod allocator;
 pub mod collector;
 pub mod global;
 mod recorded;

@@ -1,8 +1,8 @@
 //! Puts a C program together: the scenario, `main`, and the definitions that they use.
 
-use lma_candidate::{Arg, Role, Value, c_string};
+use lma_candidate::{Arg, DefaultHeap, Role, Value, c_string};
 use lma_oracle::Kind;
-use lmatrace::Op;
+use lmatrace::{Op, Verb};
 
 use crate::calls::{self, Calls, Language};
 use crate::failure::Failure;
@@ -48,15 +48,19 @@ pub fn c_program(failure: &Failure<'_>) -> String {
         None => include_str!("../templates/cycle.c"),
     };
     let templates = match candidate.contract.collector {
-        Some(_) => [include_str!("../templates/collector.c"), "", ""],
-        None => [include_str!("../templates/blocks.c"), include_str!("../templates/faults.c"), cycle],
+        Some(_) => [include_str!("../templates/collector.c"), "", "", ""],
+        None => [
+            include_str!("../templates/blocks.c"),
+            include_str!("../templates/regions.c"),
+            include_str!("../templates/faults.c"),
+            cycle,
+        ],
     };
     let threads = [include_str!("../templates/threads.c"), include_str!("../templates/pauses.c")];
     all.extend(templates.into_iter().chain(threads).flat_map(definitions).chain(variables));
 
     let needs_luck = failure.is_flaky || scenario.pauses > 0 || scenario.threads > 1 && !failure.is_ordered();
-    let mut start: Vec<_> =
-        [Role::Init, Role::ThreadInit].iter().filter_map(|&role| calls.call(role, |_| String::new())).collect();
+    let mut start = calls.start();
     start.extend(candidate.contract.collector.iter().map(|_| "open_collector()".into()));
     start.push(if scenario.threads > 1 { "jitter(), scenario((struct place){0})" } else { "scenario()" }.into());
     let calls_made = format!("{}{}", scenario.text, start.join(";"));
@@ -80,11 +84,24 @@ fn allocator_settings(failure: &Failure<'_>, calls: &Calls<'_>) -> Vec<Definitio
         .collect();
     all.sort_by(|first, second| first.names.cmp(&second.names));
     all.dedup_by(|first, second| first.names == second.names);
+    let named = || trace.ops().filter_map(|op| if let Op::Call(call) = op { Some(call) } else { None });
+    let is_own = candidate.description.default_heap() == DefaultHeap::OfThread;
+    all.extend([
+        define("default_heap", format!("{}void *default_heap;", if is_own { "__thread " } else { "" })),
+        define("heaps", format!("void *heaps[{}];", named().map(|call| u32::from(call.heap)).max().unwrap_or(0) + 1)),
+        define("marks", format!("void *marks[{}];", calls.marks + 1)),
+        setting("REGIONS", named().filter(|call| call.verb == Verb::Extend).count() + 1),
+    ]);
+    let is_ever_exact = named().next().is_some()
+        || candidate.interface.get(Role::UsableSize).is_some_and(|it| it.args.len() > 1 || !it.conditions.is_empty());
+    let usable = if is_ever_exact { "(is_exact ? 0 : usable_size(block))" } else { "usable_size(block)" };
+    let sequence =
+        |calls: Vec<String>| format!("({})", if calls.is_empty() { "(void)0".into() } else { calls.join(", ") });
     let argument = |value| match value {
         Value::Size | Value::OldSize => "size".into(),
         Value::Align | Value::OldAlign => candidate.contract.natural_align(8).to_string(),
         Value::Count => "count".into(),
-        Value::Block | Value::Out => "block".into(),
+        _ => "block".into(),
     };
     let call = |name, role, otherwise: &str| {
         setting(name, format!("({})", calls.call(role, argument).unwrap_or(otherwise.into())))
@@ -102,13 +119,13 @@ fn allocator_settings(failure: &Failure<'_>, calls: &Calls<'_>) -> Vec<Definitio
     all.extend([
         // A detector may have been told that the bytes behind a request are out of bounds.
         call("usable_size(block)", Role::UsableSize, "0"),
-        setting("USABLE(block)", if candidate.detector.is_some() { "0" } else { "usable_size(block)" }),
+        setting("USABLE(block)", if candidate.detector.is_some() { "0" } else { usable }),
         call("ALLOCATE(size)", Role::Malloc, "NULL"),
         call("RELEASE(block, size)", Role::Free, "(void)0"),
         call("RELEASE_ALL(block, count)", Role::FreeBatch, "(void)0"),
         call("MAINTAIN", Role::Maintain, "(void)0"),
-        call("THREAD_INIT", Role::ThreadInit, "(void)0"),
-        call("THREAD_DONE", Role::ThreadDone, "(void)0"),
+        setting("THREAD_INIT", sequence(calls.thread_init())),
+        setting("THREAD_DONE", sequence(calls.thread_done())),
         setting("LARGEST", candidate.contract.max_size.unwrap_or(u64::MAX).min(4 << 20)),
         setting("IS_ZERO_SIZE_UNIQUE", u8::from(candidate.contract.zero_size_unique)),
         setting("NEXT(at, size)", next),
@@ -130,9 +147,11 @@ fn bindings(failure: &Failure<'_>, used: &str) -> Vec<String> {
         slot.map_or(symbol.clone(), |slot| format!("word({symbol}, {slot})"))
     };
     let mut lines = Vec::new();
-    for (name, role, function) in calls::callees(failure).filter(|callee| words(used).any(|word| word == callee.0)) {
+    for (name, is_optional, function) in
+        calls::callees(failure).filter(|callee| words(used).any(|word| word == callee.0))
+    {
         let binding = format!("{name} = {}", find(&function.name, function.slot));
-        lines.push(if calls::is_optional(role) { binding } else { format!("NEED({binding})") });
+        lines.push(if is_optional { binding } else { format!("NEED({binding})") });
         let words = function
             .args
             .iter()

@@ -12,7 +12,7 @@ use crate::template::{define, definitions, needed_by};
 /// `None` for another kind of candidate, and for a failure that takes more than calls, such as a fault or a fork.
 pub fn rust_test(failure: &Failure<'_>) -> Option<String> {
     let Failure { candidate, trace, finding, .. } = failure;
-    let needs_c = |op: Op| op.injects() || matches!(op, Op::Fork | Op::Recover | Op::Abuse { .. });
+    let needs_c = |op: Op| op.injects() || matches!(op, Op::Fork | Op::Recover | Op::Abuse { .. } | Op::Call(_));
     let allocator = candidate.rust_static().filter(|_| !trace.events.iter().any(|event| needs_c(event.op)))?;
     let mut calls = Calls::new(failure, Language::Rust);
     let mut lines = calls.events();

@@ -47,6 +47,14 @@ static __thread char *block;
 __thread void *out;
 //: status
 __thread int status;
+//: answer
+__thread size_t answer;
+//: zeros_start
+__thread size_t zeros_start;
+//: is_exact
+__thread int is_exact; /* The new block is used only up to the size that was asked for. */
+//: asked_heap
+__thread void *asked_heap;
 //: OUT_OF
 #define OUT_OF(call) (out = (void *)-1, (status = call) || out == (void *)-1 ? NULL : out)
 //: OR_NULL

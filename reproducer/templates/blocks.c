@@ -1,8 +1,8 @@
 /* The blocks that a program holds, and what its assertion can ask about them. */
 //: o
 static struct {
-    char *_Atomic live, *latest, is_constant, constant;
-    size_t size, usable;
+    char *_Atomic live, *latest, is_constant, constant, has_left;
+    size_t size, usable, align;
 } o[OBJECTS + 1];
 //: is_live
 #define is_live(id) (o[id].live != NULL)
@@ -34,6 +34,13 @@ static void resized(int id, char *block, size_t size) {
 }
 //: take
 static char *take(int id) { return __atomic_exchange_n(&o[id].live, NULL, __ATOMIC_SEQ_CST); }
+//: forget
+/* The next call frees the block, along with others. */
+static void forget(int id) { o[id].live = o[id].latest = NULL; }
+//: has_stayed
+#define has_stayed(block, id) (!(block) || (block) == o[id].latest)
+//: usable_size_of_object
+#define usable_size_of_object(id) (is_live(id) && usable_size(o[id].live) > o[id].size ? usable_size(o[id].live) : o[id].size)
 //: overwrite
 static void overwrite(int id, char byte) { o[id].is_constant = 1, o[id].constant = byte, fill(id); }
 //: FREE_BATCH
@@ -54,12 +61,25 @@ static int holds(const char *block, int id, size_t end) {
 }
 //: is_intact
 #define is_intact(id) holds(o[id].live, id, -1)
+//: is_intact_everywhere
+static int is_intact_everywhere(void) {
+    for (int id = 1; id <= OBJECTS; id++)
+        if (!is_intact(id))
+            return 0;
+    return 1;
+}
 //: is_zero
 static int is_zero(const char *block, size_t size) {
     for (size_t at = 0; block && at < size; at = NEXT(at, size))
         if (block[at])
             return 0;
     return 1;
+}
+//: is_zero_from
+static int is_zero_from(const char *block, size_t start, size_t size) {
+    while (block && start < size && !block[start])
+        start++;
+    return !block || start >= size;
 }
 //: is_apart
 /* It takes no lock, which would hide a race, and passes over a block that moves while it is looked at. */

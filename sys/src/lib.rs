@@ -7,6 +7,7 @@ mod library;
 mod mapping;
 mod maps;
 mod processor;
+mod region;
 pub mod snapshot;
 mod symbols;
 
@@ -15,6 +16,7 @@ pub use library::{Library, Module, interpose, loaded_modules, redirect};
 pub use mapping::{Mapping, Zeroed};
 pub use maps::{mappings, measured_mappings};
 pub use processor::{prefetch, ticks, walk_stack};
+pub use region::Region;
 pub use symbols::{SourceFrame, Symbols};
 
 pub const PAGE: usize = 4096;

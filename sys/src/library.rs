@@ -16,6 +16,7 @@ use crate::elf::{self, Import};
 const RTLD_DL_LINKMAP: c_int = 2;
 
 /// Its symbols are proved to be its own. It is never closed: its blocks and threads live as long as the worker.
+#[derive(Clone)]
 pub struct Library {
     handle: *mut c_void,
     link_map: *mut c_void,
@@ -23,6 +24,9 @@ pub struct Library {
     /// The symbols that were found so far.
     pub used: Vec<String>,
 }
+
+// SAFETY: any thread may use a handle of the loader's.
+unsafe impl Send for Library {}
 
 impl Library {
     /// What is added to the addresses in its file.

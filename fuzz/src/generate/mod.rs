@@ -3,6 +3,7 @@
 mod builder;
 pub mod contention;
 mod cycles;
+mod functions;
 pub mod graph;
 mod long_runs;
 mod requests;
@@ -21,6 +22,7 @@ use crate::recipe::{Phase, Recipe};
 use crate::size_classes::SizeClasses;
 use builder::Builder;
 use contention::{Contention, Features};
+pub use functions::Functions;
 use requests::Requests;
 
 /// Which kinds of trace are generated beside plain ones.
@@ -34,6 +36,7 @@ pub struct Scope {
 
 pub struct Generator {
     pub contract: Contract,
+    pub functions: Functions,
     pub size_classes: SizeClasses,
     pub scope: Scope,
     /// Stretches of other traces to splice in.
@@ -80,7 +83,11 @@ impl Generator {
     pub fn generate(&self, recipe: &Recipe) -> Trace {
         match &self.contract.collector {
             Some(promises) => graph::generate(promises, self.scope.threads, recipe),
-            None => self.generate_calls(recipe),
+            None => {
+                let rng = &mut Rng::with_seed(FixedState::default().hash_one(recipe.head));
+                let is_bounded = self.size_classes.capacity.is_some();
+                self.functions.apply(self.generate_calls(recipe), &self.contract, is_bounded, rng)
+            }
         }
     }
 
@@ -223,6 +230,7 @@ mod tests {
         Generator {
             contract,
             size_classes: SizeClasses { edges: vec![24, 1032], capacity: Some(1 << 20), ..Default::default() },
+            functions: Functions::default(),
             scope,
             splices: vec![splice],
         }

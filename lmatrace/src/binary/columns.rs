@@ -45,6 +45,8 @@ pub mod code {
     pub const ABUSE: u8 = 33;
     pub const IDLE: u8 = 34;
     pub const DESTRUCTOR: u8 = 35;
+    /// The first of the calls that name their function.
+    pub const CALL: u8 = 160;
     /// The first of the collector events.
     pub const GRAPH: u8 = 64;
     pub const FAULT: u8 = 128;

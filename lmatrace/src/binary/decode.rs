@@ -2,7 +2,9 @@
 
 use super::columns::*;
 use crate::graph::{NULL, Packed};
-use crate::{Abuse, At, Entry, Event, GapCause, Location, Misuse, Name, ObjectId, Op, Pattern, Point, Site};
+use crate::{
+    Abuse, At, Call, Entry, Event, GapCause, Location, Misuse, Name, ObjectId, Op, Pattern, Point, Site, Verb,
+};
 
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub enum DecodeError {
@@ -127,9 +129,27 @@ impl Decoder {
                 Op::Begin { parent, name: self.name()? }
             }
             code::GAP => Op::Gap { cause: self.choice(GapCause::from_repr)?, name: self.name()? },
+            code if let Some(verb) = Verb::from_repr(code.wrapping_sub(code::CALL)) => self.call(verb)?,
             code if code.wrapping_sub(code::GRAPH) < Packed::VERBS => self.graph_op(code - code::GRAPH)?,
             _ => WITHOUT_OPERANDS.iter().find(|it| it.0 == code).ok_or(DecodeError::Opcode(code))?.1,
         })
+    }
+
+    #[cold]
+    fn call(&mut self, verb: Verb) -> Result<Op, DecodeError> {
+        let (fields, length) = (self.number(DETAILS)?, self.small::<u8>(DETAILS)?);
+        let label = (0..length).map(|_| self.small(DETAILS)).collect::<Result<Vec<u8>, _>>()?;
+        let function = str::from_utf8(&label).ok().and_then(|label| label.parse().ok());
+        let mut call = function.and_then(|it| Call::new(verb, it).with_fields(fields)).ok_or(DecodeError::Range)?;
+        if verb == Verb::Alloc {
+            (call.object, call.failed) = self.creation();
+        } else if verb.has_object() {
+            (call.object, call.failed) = (self.reference()?, verb.requests() && std::mem::take(&mut self.failed));
+        }
+        if verb.has_size() {
+            call.size = self.number(SIZES)?;
+        }
+        Ok(Op::Call(call))
     }
 
     #[cold]

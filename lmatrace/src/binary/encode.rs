@@ -2,7 +2,7 @@
 
 use super::columns::*;
 use crate::graph::{NULL, Packed};
-use crate::{At, Entry, Event, Location, Name, ObjectId, Op, ProcessId, ThreadId};
+use crate::{At, Call, Entry, Event, Location, Name, ObjectId, Op, ProcessId, ThreadId, Verb};
 
 #[derive(Default)]
 pub struct Encoder {
@@ -99,8 +99,26 @@ impl Encoder {
             Op::Misuse { kind } => self.detailed(code::MISUSE, &[kind as u64]),
             Op::Begin { parent, name } => self.named(code::BEGIN, parent.map_or(0, |id| u64::from(id) + 1), name),
             Op::Gap { cause, name } => self.named(code::GAP, cause as u64, name),
+            Op::Call(call) => self.push_call(call),
             Op::Graph(op) => self.push_graph(op.pack()),
             _ => self.code(WITHOUT_OPERANDS.iter().find(|it| it.1 == op).expect("every other event has an arm").0),
+        }
+    }
+
+    fn push_call(&mut self, call: Call) {
+        match call.verb {
+            Verb::Alloc => self.creation(call.object, call.failed),
+            _ if call.failed => self.code(code::FAILED),
+            _ => {}
+        }
+        let label = call.function.as_str();
+        self.detailed(code::CALL + call.verb as u8, &[call.fields(), label.len() as u64]);
+        label.bytes().for_each(|byte| self.number(DETAILS, byte.into()));
+        if call.verb.has_object() && call.verb != Verb::Alloc {
+            self.reference(call.object);
+        }
+        if call.verb.has_size() {
+            self.number(SIZES, call.size);
         }
     }
 

@@ -72,9 +72,10 @@ impl Counts {
 
 /// Objects created less objects freed. Each failed `realloc` of a block makes it one too low.
 fn net_growth(codes: &[u8]) -> i64 {
+    use crate::Verb;
     use code::*;
-    count(codes, &[MALLOC, NEW, ALLOC, CALLOC, REALLOC_NULL, INHERIT, GRAPH])
-        - count(codes, &[FAILED, FREE, FREE_BATCH, ABUSE])
+    count(codes, &[MALLOC, NEW, ALLOC, CALLOC, REALLOC_NULL, INHERIT, GRAPH, CALL + Verb::Alloc as u8])
+        - count(codes, &[FAILED, FREE, FREE_BATCH, ABUSE, CALL + Verb::Free as u8])
 }
 
 fn count(codes: &[u8], wanted: &[u8]) -> i64 {

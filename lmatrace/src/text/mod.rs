@@ -1,5 +1,6 @@
 //! The text form: a line an event, for people to edit and git to diff. `Display` of a header or an event writes it.
 
+mod call;
 mod graph;
 mod marks;
 mod parse;

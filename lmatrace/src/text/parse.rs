@@ -28,6 +28,9 @@ pub fn line(line: &str) -> Result<(Option<Mark>, Option<Event>), String> {
 }
 
 fn op(opcode: &str, words: &mut Words<'_>) -> Result<Op, String> {
+    if let Some(function) = words.optional("with")? {
+        return super::call::parse(&opcode.to_ascii_lowercase(), function, words).map(Op::Call);
+    }
     Ok(match opcode.to_ascii_lowercase().as_str() {
         "alloc" => {
             let (object, failed) = words.creation()?;
@@ -77,6 +80,7 @@ fn op(opcode: &str, words: &mut Words<'_>) -> Result<Op, String> {
         "abuse" => Op::Abuse { object: words.object()?, kind: words.required("kind")? },
         "gap" => Op::Gap { cause: words.required("cause")?, name: words.name() },
         name if let Some(&(_, op)) = binary::WITHOUT_OPERANDS.iter().find(|it| it.1.name() == name) => op,
+        name if name != "init" && name.parse::<Verb>().is_ok() => return Err("with=… is missing".into()),
         other => Op::Graph(super::graph::parse(other, words)?.ok_or_else(|| format!("unknown opcode {opcode:?}"))?),
     })
 }

@@ -55,6 +55,7 @@ impl Display for Op {
             Op::Limit { bytes } => write!(f, " bytes={bytes}")?,
             Op::Preempt { at: at @ At::Location(_), events: 0 } => write!(f, " {at}")?,
             Op::Preempt { at, events } => write!(f, " {at} events={events}")?,
+            Op::Call(call) => return super::call::print(call, f),
             Op::Graph(op) => super::graph::print(op, f)?,
             Op::Gap { cause, name } => write!(f, " cause={cause} name={name}")?,
             _ => {}

@@ -52,6 +52,10 @@ impl Order {
         self.waited.remove(&thread).map_or(0, |on| on.len() as u64)
     }
 
+    pub fn latest_barrier(&self) -> u64 {
+        self.latest_barrier
+    }
+
     pub fn barrier(&mut self, number: u64) {
         self.latest_barrier = number;
         self.latest_edges.clear();

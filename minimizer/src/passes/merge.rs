@@ -2,7 +2,7 @@
 //! failure needs a full heap.
 
 use foldhash::HashMap;
-use lmatrace::{Op, Trace};
+use lmatrace::{Call, Op, Trace, Verb};
 
 use crate::Problem;
 use crate::edit::{distinct, indices, remove_at, resize, size_mut};
@@ -97,8 +97,10 @@ pub fn reallocs(problem: &mut Problem<'_>) {
     let choices: Vec<_> =
         (0..problem.best().events.len()).rev().flat_map(|index| [(index, true), (index, false)]).collect();
     problem.each_of(&choices, |trace, &(index, is_early)| {
-        let Some(&Op::Realloc { object, size, from_null: false, failed: false }) =
-            trace.events.get(index).map(|event| &event.op)
+        let Some(
+            &Op::Realloc { object, size, from_null: false, failed: false }
+            | &Op::Call(Call { verb: Verb::Realloc, object, size, count: 1, failed: false, .. }),
+        ) = trace.events.get(index).map(|event| &event.op)
         else {
             return;
         };

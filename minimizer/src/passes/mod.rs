@@ -23,7 +23,7 @@ pub fn minimize(problem: &mut Problem<'_>) {
         simplify::all_calls,
     ];
     let bulk = [remove::objects, remove::events, remove::shapes, threads::merge, merge::halve_and_double];
-    let mut fine = vec![merge::reallocs, merge::neighbours, simplify::each_call];
+    let mut fine = vec![remove::heaps_and_marks, merge::reallocs, merge::neighbours, simplify::each_call];
     if !problem.keeps_numbers {
         fine.extend([simplify::shared_sizes, simplify::numbers]);
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use foldhash::HashSet;
-use lmatrace::{Event, Op, Trace};
+use lmatrace::{Call, Event, Op, Trace, Verb};
 
 use crate::Problem;
 use crate::edit::{distinct, indices, remove_at};
@@ -25,7 +25,7 @@ pub fn earlier_phases(problem: &mut Problem<'_>) {
         let mut before = trace.events.iter().take((failed as usize).saturating_sub(1));
         if let Some(start @ 1..) = before.rposition(|event| event.op.is_barrier()) {
             // The first thread is the main one.
-            let kept = usize::from(matches!(trace.events[0].op, Op::Attach));
+            let kept = usize::from(matches!(trace.events[0].op, Op::Attach | Op::Call(Call { verb: Verb::Init, .. })));
             trace.events.drain(kept..start);
         }
     });
@@ -50,7 +50,8 @@ pub fn unrelated_objects(problem: &mut Problem<'_>) {
 
 /// Removes every event of one kind.
 pub fn kinds(problem: &mut Problem<'_>) {
-    let kind = |op: Op| (op.name(), op.failed(), op.align().is_some(), op.object().is_some());
+    let function = |op: Op| if let Op::Call(call) = op { Some(call.function) } else { None };
+    let kind = |op: Op| (op.name(), function(op), op.failed(), op.align().is_some(), op.object().is_some());
     let kinds = distinct(problem.best().events.iter().map(|event| kind(event.op)));
     problem.each_of(&kinds, |trace, &gone| trace.events.retain(|event| kind(event.op) != gone));
 }
@@ -102,6 +103,42 @@ pub fn objects(problem: &mut Problem<'_>) {
 /// Removes events that create no object, such as frees, reallocs and preemptions.
 pub fn events(problem: &mut Problem<'_>) {
     among(problem, |op| !op.creates());
+}
+
+/// Removes a heap or a mark, and keeps the objects that were made in it.
+pub fn heaps_and_marks(problem: &mut Problem<'_>) {
+    const MOST: usize = 32;
+    let is_start = |op: Op| matches!(op, Op::Call(Call { verb: Verb::HeapNew | Verb::Mark, .. }));
+    let starts: Vec<_> = indices(problem.best(), is_start).into_iter().rev().take(MOST).collect();
+    problem.each_of(&starts, |trace, &start| {
+        let Some(Op::Call(first)) = trace.events.get(start).map(|event| event.op).filter(|&op| is_start(op)) else {
+            return;
+        };
+        let earlier = trace.events[..start].iter().rev().find_map(|event| match event.op {
+            Op::Call(call) if call.verb == Verb::HeapNew && event.thread == trace.events[start].thread => {
+                Some(call.heap)
+            }
+            _ => None,
+        });
+        let (mut gone, mut depth) = (vec![start], 1);
+        for (index, event) in trace.events.iter_mut().enumerate().skip(start + 1) {
+            let Op::Call(call) = &mut event.op else { continue };
+            match call.verb {
+                _ if call.heap != first.heap => {}
+                // Its calls go to the thread's previous heap.
+                _ if first.verb == Verb::HeapNew => call.heap = earlier.unwrap_or(call.heap),
+                Verb::Mark => depth += 1,
+                Verb::Rewind if usize::from(call.count) < depth => depth -= usize::from(call.count),
+                Verb::Rewind => {
+                    call.count -= 1;
+                    gone.extend((call.count == 0).then_some(index));
+                    break;
+                }
+                _ => {}
+            }
+        }
+        remove_at(trace, &gone);
+    });
 }
 
 /// Removes stretches of the events that `is_wanted`.

@@ -1,13 +1,22 @@
 //! Passes that keep the calls and make each one plainer.
 
-use lmatrace::{At, Entry, Event, Location, Op, Trace};
+use lmatrace::{At, Call, Entry, Event, Location, Op, Trace, Verb};
 
 use super::merge::SHORT;
 use crate::Problem;
 use crate::edit::{distinct, resize};
 
 /// Ways to make an event plainer. Each leaves other kinds of event alone.
-const PLAINER: [fn(&mut Event); 6] = [
+const PLAINER: [fn(&mut Event); 8] = [
+    |event| {
+        if let Op::Call(call) = event.op {
+            event.op = unnamed(call).unwrap_or(event.op);
+        }
+    },
+    |event| match &mut event.op {
+        Op::Call(call) if call.verb.requests() => (call.count, call.size) = (1, call.bytes()),
+        _ => {}
+    },
     |event| {
         if let (Some(size), true) = (event.op.size(), event.op.creates()) {
             let (object, failed) = (event.op.object().unwrap_or(0), event.op.failed());
@@ -25,7 +34,9 @@ const PLAINER: [fn(&mut Event); 6] = [
         }
     },
     |event| {
-        if let Op::Realloc { object, from_null: false, .. } = event.op {
+        if let Op::Realloc { object, from_null: false, .. } | Op::Call(Call { verb: Verb::Realloc, object, .. }) =
+            event.op
+        {
             event.op = Op::free(object);
         }
     },
@@ -36,6 +47,19 @@ const PLAINER: [fn(&mut Event); 6] = [
     },
     |event| event.after = None,
 ];
+
+/// The event that leaves the choice of the function to the replay.
+fn unnamed(call: Call) -> Option<Op> {
+    let (Call { object, failed, .. }, size, align) = (call, call.bytes(), call.align().unwrap_or(0));
+    Some(match call.verb {
+        Verb::Alloc => Op::Alloc { object, size, align, via: Entry::usual_for(align), failed },
+        Verb::Realloc => Op::Realloc { object, size, from_null: false, failed },
+        Verb::Free => Op::free(object),
+        Verb::FreeNull => Op::Free { object: None },
+        Verb::Maintain => Op::Maintain,
+        _ => return None,
+    })
+}
 
 /// Tries each simplification on all events at once.
 pub fn all_calls(problem: &mut Problem<'_>) {
@@ -100,6 +124,16 @@ pub fn numbers(problem: &mut Problem<'_>) {
 /// Gives an event's first or second number, and replaces it with `new`.
 fn with_number(op: &mut Op, field: usize, new: Option<u64>) -> Option<u64> {
     match (op, field) {
+        (Op::Call(call), 0) => {
+            let old = call.align()?;
+            *call = call.aligned_to(new.unwrap_or(old));
+            Some(old)
+        }
+        (Op::Call(call), 1) if call.verb.has_size() => {
+            let old = call.size;
+            call.size = new.unwrap_or(old);
+            Some(old)
+        }
         (
             Op::Alloc { align: number, failed: false, .. }
             | Op::Calloc { count: number, .. }

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use lma_candidate::Traits;
 use lma_sys::PAGE;
-use lmatrace::{ObjectId, Pattern};
+use lmatrace::{HeapId, ObjectId, Pattern};
 
 use crate::payload::{self, Difference, Payload};
 use crate::{Finding, Kind};
@@ -28,14 +29,19 @@ pub struct Block {
     pub usable: usize,
     /// It has an address of its own even if it is empty.
     pub is_unique: bool,
-    /// The alignment that its first call was given, or 1.
+    /// The alignment that it was last asked to have, or 1.
     pub align: u64,
     /// Whether the program chose that alignment, and not the lab for a plain `malloc`.
     pub is_aligned: bool,
     pub payload: Payload,
+    pub traits: Traits,
+    /// The heap that it is in, and how many marks that had when it was made.
+    pub heap: HeapId,
+    pub depth: u16,
 }
 
-/// Holds a block or nothing. The trace's edges order its uses; the atomics only let a report look at other threads'.
+/// Holds a block or nothing. The trace's edges order its uses; the atomics only let a report, or a call that
+/// frees many blocks, look at other threads'.
 pub type Cell = [AtomicU64; 6];
 
 /// How much of a block holds contents.
@@ -50,17 +56,22 @@ pub struct Depth<'a> {
 impl Block {
     #[inline]
     pub fn load(cell: &Cell) -> Option<Self> {
-        let [address, object, size, usable, seed, packed] = cell.each_ref().map(|word| word.load(Relaxed));
-        let [pattern, shift, is_unique, is_aligned, ..] = packed.to_le_bytes();
+        let [address, rest @ ..] = cell;
+        let (address, [object, size, usable, seed, packed]) =
+            (address.load(Acquire), rest.each_ref().map(|word| word.load(Relaxed)));
+        let [pattern, flags, ..] = packed.to_le_bytes();
         (address != 0).then(|| Self {
             object,
             address: address as usize,
             size: size as usize,
             usable: usable as usize,
-            is_unique: is_unique != 0,
-            align: 1 << (shift & 63),
-            is_aligned: is_aligned != 0,
+            is_unique: flags & 64 != 0,
+            align: 1 << (flags & 63),
+            is_aligned: flags & 128 != 0,
             payload: Payload { pattern: Pattern::from_repr(pattern).unwrap_or(Pattern::Random), seed },
+            traits: Traits::from_bits_retain((packed >> 16) as u16),
+            heap: (packed >> 32) as HeapId,
+            depth: (packed >> 48) as u16,
         })
     }
 
@@ -73,10 +84,14 @@ impl Block {
 
     #[inline]
     pub fn store(self, cell: &Cell) {
-        let (pattern, shift) = (self.payload.pattern as u8, self.align.trailing_zeros() as u8);
-        let packed = u32::from_le_bytes([pattern, shift, self.is_unique.into(), self.is_aligned.into()]).into();
-        let words = [self.address as u64, self.object, self.size as u64, self.usable as u64, self.payload.seed, packed];
-        cell.iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+        let flags =
+            self.align.trailing_zeros() as u16 | u16::from(self.is_unique) << 6 | u16::from(self.is_aligned) << 7;
+        let quarters = [self.payload.pattern as u16 | flags << 8, self.traits.bits(), self.heap, self.depth];
+        let packed = quarters.into_iter().rfold(0, |packed, quarter| packed << 16 | u64::from(quarter));
+        let words = [self.object, self.size as u64, self.usable as u64, self.payload.seed, packed];
+        cell[1..].iter().zip(words).for_each(|(word, value)| word.store(value, Relaxed));
+        // Last, so that no thread takes the heap of the cell's previous block for this one's.
+        cell[0].store(self.address as u64, Release);
     }
 
     /// The bytes that no other block may share.
@@ -130,6 +145,22 @@ impl Block {
             let bytes = unsafe { std::slice::from_raw_parts((self.address + part.start) as *const u8, length) };
             self.payload.compare(bytes, part.start)
         })
+    }
+
+    /// Looks for a byte that is not zero, from the offset `start` up, in a block that has been resized.
+    pub fn not_zero_from(&self, depth: Depth<'_>, start: usize) -> Option<Finding> {
+        let grown = self.size.checked_sub(start)?;
+        let part = Self { address: self.address + start, size: grown, usable: grown, payload: Payload::ZEROS, ..*self };
+        let Difference { offset, seen, .. } = part.compare(depth, grown)?;
+        let offset = start + offset;
+        // What an earlier shrink has left of the block's own contents has another cause than other blocks' bytes.
+        let mut own = [0; 8];
+        self.payload.fill(&mut own, offset / 8 * 8);
+        let place = if own[offset % 8] == seen { "after_shrink" } else { "realloc" };
+        let expected = format!("zeros in o{} from byte {start} up ({} bytes)", self.object, self.size);
+        let finding = Finding::new(Kind::CallocNotZero, Some(place), expected, format!("{seen:#04x} in byte {offset}"));
+        let finding = finding.asserting(format!("is_zero_from(block, zeros_start, {})", self.size));
+        Some(Finding { objects: vec![self.object], first_differing_byte: Some(offset as u64), ..finding })
     }
 
     /// The finding for a difference below `end`.

@@ -2,6 +2,7 @@
 
 mod block;
 mod novelty;
+pub mod regions;
 mod shadow;
 
 pub use block::{Block, Cell, Depth};

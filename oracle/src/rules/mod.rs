@@ -45,6 +45,12 @@ kinds! {
     ReallocLostContents,
     FailedReallocDamagedBlock,
     CallocNotZero,
+    /// A resize in place has given another address.
+    MovedBlock,
+    /// A block or a write lies outside the regions that the allocator was given.
+    OutsideRegion,
+    /// The allocator's own check has failed.
+    Inconsistent,
     /// A steady cycle grows the heap without bound.
     Leak,
     /// An emptied heap refuses what it served before.
@@ -89,7 +95,8 @@ impl Kind {
     pub fn leaves_heap_usable(self) -> bool {
         use Kind::*;
         let is_damage =
-            matches!(self, ImpossibleSize | UnusableMemory | Overlap | Corruption | FailedReallocDamagedBlock);
+            matches!(self, ImpossibleSize | UnusableMemory | Overlap | Corruption | FailedReallocDamagedBlock)
+                || matches!(self, OutsideRegion | Inconsistent);
         self.can_be_ignored() && !is_damage
     }
 }
@@ -97,6 +104,8 @@ impl Kind {
 /// A call that asked for a block or freed one, and what came back.
 pub struct Answer<'a> {
     pub function: &'a Function,
+    /// The trace has chosen the function, which need not be one of C's.
+    pub is_named: bool,
     pub contract: &'a Contract,
     /// `None` for a free.
     pub request: Option<Request>,

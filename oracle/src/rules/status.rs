@@ -1,13 +1,14 @@
 //! A status code is one that the interface defines, and agrees with the call and its result.
 
 use libc::{EINVAL, ENOMEM, EOVERFLOW};
-use lma_candidate::{Returns, Role};
+use lma_candidate::{Does, Returns, Role};
 
 use super::{ADDRESS_SPACE, Answer, Breach, OUT_BEFORE};
 
 #[inline(always)]
 pub fn judge(answer: &Answer<'_>) -> Option<Breach> {
-    if answer.function.returns_status() { judge_status(answer) } else { None }
+    // A resize in place may fail for any reason, and stores no block.
+    if answer.function.returns_status() && answer.function.does != Does::Resize { judge_status(answer) } else { None }
 }
 
 fn judge_status(answer: &Answer<'_>) -> Option<Breach> {

@@ -217,6 +217,11 @@ impl Compiler {
                 step.choice = kind as u8;
                 Action::Abuse
             }
+            Op::Call(call) => {
+                (step.choice, step.size, operands) =
+                    (call.verb as u8, call.size, [call.function.digest(), call.fields()]);
+                Action::Call
+            }
             Op::Graph(op) => {
                 let packed = op.pack();
                 (step.choice, step.size, operands[0]) = (packed.verb, packed.fields, packed.other);

@@ -8,6 +8,7 @@ mod guess;
 mod images;
 mod locations;
 pub mod measure;
+mod misstatement;
 pub mod observe;
 pub mod replay;
 mod reset;

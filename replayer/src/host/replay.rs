@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use lmatrace::{Checked, Concurrency, Event, Header, Op, Trace};
 
 use crate::host::session::{Build, Pool, Session};
-use crate::host::{guess, reset};
+use crate::host::{guess, misstatement, reset};
 use crate::{Candidate, Capabilities, Finding, Kind, Observed, Options, Reached, Signature, Status, Verdict};
 use lma_candidate::{Api, Variant};
 
@@ -14,7 +14,7 @@ pub struct Replayer {
     plain: Arc<Build>,
     /// Made when the first controlled trace comes.
     scheduled: Arc<OnceLock<Result<Build, (Status, String)>>>,
-    /// Found out when a guessed interface first matters.
+    /// Found out when a guessed or described interface first matters.
     wrong_guess: Arc<OnceLock<Option<String>>>,
     options: Options,
     /// Idle supervisors, for the plain build and for the scheduled one. Those whose workers are reset come second.
@@ -41,7 +41,7 @@ impl Replayer {
         &self.options
     }
 
-    /// Binds the candidate in a worker. Only one whose interface is a guess is also called.
+    /// Binds the candidate in a worker. Only one whose interface is a guess, or is from a manifest, is also called.
     pub fn probe(&self) -> Result<Capabilities, Box<Verdict>> {
         let header = Header::new(lmatrace::Origin::Generated);
         let symbols = Session::new(&self.plain, &self.pools[0][0], &self.options, &header, false).probe()?;
@@ -51,13 +51,20 @@ impl Replayer {
 
     /// Makes a few calls on one thread, taking the candidate's interface as it is.
     pub(super) fn finding_in(candidate: Candidate, options: &Options, ops: &[Op]) -> Option<Finding> {
-        let replayer = Self::new(Candidate { is_guessed: false, ..candidate }, options.clone());
-        replayer.replay(&Trace::of_one_thread(ops.iter().copied())).ok()?.finding
+        Self::trusting(candidate, options).replay(&Trace::of_one_thread(ops.iter().copied())).ok()?.finding
+    }
+
+    fn trusting(candidate: Candidate, options: &Options) -> Self {
+        Self { wrong_guess: Arc::new(None.into()), ..Self::new(candidate, options.clone()) }
     }
 
     fn blocked_by_guess(&self) -> Option<Verdict> {
         let try_calls = |candidate, ops: &[Op]| Self::finding_in(candidate, &self.options, ops);
-        let find = || self.candidate().is_guessed.then(|| guess::refute(self.candidate(), try_calls)).flatten();
+        let find = || {
+            let wrong_guess = self.candidate().is_guessed.then(|| guess::refute(self.candidate(), try_calls)).flatten();
+            let replayer = Self::trusting(self.candidate().clone(), &self.options);
+            wrong_guess.or_else(|| misstatement::find(self.candidate(), |trace| replayer.replay(trace).ok()))
+        };
         self.wrong_guess.get_or_init(find).clone().map(|reason| Verdict::new(Status::Blocked, Some(reason)))
     }
 

@@ -23,6 +23,7 @@ fn leaves_only_memory_and_threads(op: Op) -> bool {
             | Op::Realloc { .. }
             | Op::Free { .. }
             | Op::FreeBatch { .. }
+            | Op::Call(_)
             | Op::Write { .. }
             | Op::ReadCheck { .. }
             | Op::Transfer { .. }

@@ -1,6 +1,6 @@
 //! A stretch of one process's events, in the form that a worker executes.
 
-use lmatrace::{Entry, ObjectId, Op, ThreadId};
+use lmatrace::{Entry, ObjectId, Op, ThreadId, Verb};
 
 /// Small enough for a batch to stay in the cache, and large enough that handing it over costs nothing.
 pub const BATCH_STEPS: usize = 1 << 16;
@@ -38,13 +38,14 @@ pub enum Action {
     FillLimit,
     Fill,
     Survey,
+    /// A call that names its function: the verb is the `choice`, and the operands are its label's digest and its fields.
+    Call,
     /// A collector event, packed into the step's `choice` and `size` and the first operand.
     Graph,
 }
 
 impl Action {
-    /// How a signature names the call.
-    pub fn call(self) -> &'static str {
+    fn call(self) -> &'static str {
         match self {
             Action::Malloc => "malloc",
             Action::Calloc => "calloc",
@@ -78,6 +79,15 @@ pub struct Step {
 }
 
 impl Step {
+    /// How a signature names the call.
+    pub fn call(self) -> &'static str {
+        match Verb::from_repr(self.choice).filter(|_| self.action == Action::Call) {
+            Some(Verb::Alloc) => "malloc",
+            Some(Verb::FreeNull) => "free",
+            verb => verb.map_or(self.action.call(), Into::into),
+        }
+    }
+
     /// The event of a step that asks for a block, but for its object.
     #[inline(always)]
     pub fn request(self, detail: &Detail) -> Op {

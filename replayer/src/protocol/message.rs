@@ -102,6 +102,8 @@ pub struct Tally {
     pub peak_bytes: u64,
     /// Since the first snapshot: how often a cycle got an address that it had not had before.
     pub novel_addresses: u64,
+    /// Blocks and heaps that the trace is done with, and that none of the candidate's functions could free.
+    pub abandoned: u64,
     /// In a timed replay: how long the threads have spent on their steps, added up.
     pub busy_nanos: u64,
 }

@@ -13,7 +13,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::{Executor, clock, shared};
 use crate::protocol::batch::{Action, Detail, RUN_STEPS, Step};
-use crate::protocol::message::Tally;
+use crate::protocol::message::{Report, Tally};
 use crate::protocol::shared::{Progress, View};
 use crate::protocol::timing::{SURVEYED_CELLS, Settings, part};
 use lma_candidate::calls::{Heap, TimedAction, TimedCell, TimedRun, TimedStep, Values};
@@ -39,6 +39,12 @@ pub struct Timer {
 
 impl Timer {
     pub fn new(heap: Heap, candidate: &Candidate, settings: Settings) -> io::Result<Self> {
+        // The timed loop frees every block with the one function.
+        let is_picky = candidate.interface.get(Role::Free).is_some_and(|free| !free.conditions.is_empty());
+        let objection = is_picky.then(|| "timing needs a function that can free any block".to_owned());
+        if let Some(cause) = objection.or_else(|| heap.start(None).err()) {
+            super::conclude(&Report::Unsupported(cause));
+        }
         Ok(Self {
             heap,
             candidate: candidate.clone(),
@@ -109,6 +115,9 @@ impl Timer {
             Action::FreeNull if interface.get(Role::Free)?.takes_null => plain(TimedAction::ReleaseNull),
             Action::FreeBatch => plain(TimedAction::ReleaseBatch),
             Action::Maintain if interface.has(Role::Maintain) => plain(TimedAction::Maintain),
+            Action::Call => {
+                super::conclude(&Report::Unsupported("calls that name their function are not timed".into()))
+            }
             _ => plain(TimedAction::Skip),
         }
     }

@@ -97,6 +97,9 @@ impl Pass for Session<'_> {
                 format!("event {} {what}, which the contract rules out", checked.number),
             ));
         }
+        if let Op::Call(call) = op {
+            self.admit_call(call, checked.number)?;
+        }
         self.run.verdict.calls += u64::from(op.is_call());
         self.totals.injects |= op.injects();
         if matches!(op, Op::Abuse { .. }) {
@@ -217,6 +220,15 @@ impl<'a> Session<'a> {
         };
         supervisor.start(Job { candidate: candidate.clone(), mode: Mode::Check(check) }, &self.options)?;
         Ok(supervisor)
+    }
+
+    #[cold]
+    fn admit_call(&self, call: lmatrace::Call, number: u64) -> Result<(), Stop> {
+        let description = &self.build.candidate.description;
+        let may_throw = self.totals.injects && description.labelled(call.function).is_some_and(|it| it.throws);
+        let objection = description.objection(call).or(may_throw.then_some("may throw once memory has been short"));
+        let reason = objection.map(|what| format!("event {number} calls {}, which {what}", call.function));
+        reason.map_or(Ok(()), |reason| Err(Stop::Other(Status::Unsupported, reason)))
     }
 
     fn watches(&self, kind: Kind) -> bool {

@@ -33,6 +33,10 @@ impl Session<'_> {
     fn repeat(&mut self, image: &mut Image, cycle: &Cycle, snapshot: u64) -> Result<(), Stop> {
         let refused = image.refused_before_cycle;
         let worker = self.settle(image, false)?;
+        // The lab itself would leak in each round.
+        if worker.tally.abandoned > 0 {
+            return Ok(());
+        }
         worker.set_repeating(true);
         let must_serve = self.watches(Kind::LostCapacity) && cycle.empties_heap() && worker.tally.refused == refused;
         let cache_bytes = self.build.candidate.contract.cache_bytes;

@@ -50,7 +50,7 @@ impl Supervisor {
     }
 
     fn call_of(&self, activity: Option<Activity>) -> &'static str {
-        activity.map_or("outside_calls", |activity| self.batch.steps[activity.step].action.call())
+        activity.map_or("outside_calls", |activity| self.batch.steps[activity.step].call())
     }
 
     fn located(&mut self, finding: Finding, activity: Option<Activity>, stacks: Vec<Stack>) -> Stop {

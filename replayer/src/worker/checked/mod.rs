@@ -1,5 +1,6 @@
 //! Executes steps on an allocator, and has the oracles judge each answer.
 
+mod described;
 mod lifetime;
 mod risky;
 mod steps;
@@ -11,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{OnceLock, RwLock};
 
 use lma_candidate::calls::Heap;
-use lma_candidate::{Candidate, Role};
+use lma_candidate::{Candidate, DefaultHeap, Does, Role};
 use lma_oracle::heap::{Block, Cell, Novelty, Shadow};
 use lma_sys::Mapping;
 
@@ -23,6 +24,7 @@ pub struct Checker {
     heap: Heap,
     candidate: Candidate,
     settings: Check,
+    described: described::Described,
     shadow: Shadow,
     /// Written only between batches, so readers never wait.
     cells: RwLock<Mapping<Cell>>,
@@ -50,7 +52,8 @@ impl Checker {
         super::faults::redirect(base, &settings.imports)?;
         shift_layout(settings.options.shift)?;
         let resident_at_start = peak_resident_bytes();
-        Ok(Self { heap, candidate, settings, shadow, cells, resident_at_start, seen: Seen::default() })
+        let described = described::Described::new(&candidate);
+        Ok(Self { heap, described, candidate, settings, shadow, cells, resident_at_start, seen: Seen::default() })
     }
 }
 
@@ -68,10 +71,17 @@ fn peak_resident_bytes() -> u64 {
 
 impl Executor for Checker {
     fn attach_thread(&self) {
-        self.heap.notify(Role::ThreadInit);
+        // Otherwise the first step does that, once the allocator has its region.
+        if self.heap.has_started() {
+            self.heap.notify(Role::ThreadInit);
+        }
     }
 
     fn detach_thread(&self) {
+        if self.described.default_heap == DefaultHeap::OfThread {
+            let is_left = self.heap.default_heap() == 0 || self.candidate.description.first(Does::HeapDelete).is_none();
+            self.described.abandoned.fetch_add(is_left.into(), Relaxed);
+        }
         self.heap.notify(Role::ThreadDone);
     }
 
@@ -101,6 +111,7 @@ impl Executor for Checker {
             refused_after_recovery: self.seen.refused_after_recovery.get().copied(),
             peak_bytes: peak_resident_bytes().saturating_sub(self.resident_at_start),
             novel_addresses: self.seen.novelty.get().map_or(0, Novelty::count),
+            abandoned: self.described.abandoned.load(Relaxed),
             ..Tally::default()
         }
     }

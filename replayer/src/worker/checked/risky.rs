@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use lma_candidate::calls::Values;
-use lma_candidate::{Candidate, Role};
+use lma_candidate::{Candidate, Function, Role};
 use lma_oracle::heap::Block;
 use lmatrace::{Abuse, Op, Site};
 use rustix::io::retry_on_intr;
@@ -37,6 +37,7 @@ impl Interpreter<'_> {
     /// A child that hangs keeps this step from ending, which the supervisor sees.
     pub(super) fn fork(&self) {
         let (heap, Candidate { interface, contract, .. }) = (&self.checker.heap, &self.checker.candidate);
+        let described = &self.checker.described;
         let status = self.in_call(|| {
             // SAFETY: the child calls only the candidate, which has promised to survive this.
             let child = unsafe { libc::fork() };
@@ -45,12 +46,13 @@ impl Interpreter<'_> {
                 let sizes =
                     std::iter::successors(Some(8), |&size| (size < 4 << 20).then_some(size + (size / 8).max(8)));
                 for request in sizes.filter_map(|size| interface.request(Op::malloc(0, size), contract)) {
-                    // SAFETY: every allocator has these two functions, and the block is live.
+                    let new = Values { heap: heap.default_heap(), ..values(Some(request), None) };
+                    let fits = |free: &Function| described.gives[request.role as usize].contains(free.needs());
+                    // SAFETY: the functions are there, and the block is live.
                     unsafe {
-                        let block = heap.call(request.role, values(Some(request), None)).block;
-                        let old =
-                            Values { block, old_size: request.size, old_align: request.align, ..Values::default() };
-                        (block != 0).then(|| heap.call(Role::Free, old));
+                        let block = heap.call(request.role, new).block;
+                        let old = Values { block, size: 0, old_size: request.size, old_align: request.align, ..new };
+                        (block != 0 && interface.get(Role::Free).is_some_and(fits)).then(|| heap.call(Role::Free, old));
                     }
                 }
                 // SAFETY: always allowed.
