@@ -53,12 +53,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             let replayer = Replayer::new(candidate, options);
             let mut verdict =
                 replayer.replay_events(&header, reader.events()).with_context(|| terminal::about(trace))?.verdict;
-            let again = verdict.refused_after_recovery.filter(|_| trace.is_file());
-            let mut again = again.map(|_| terminal::open_trace(trace, Some("replaying without faults"))).transpose()?;
-            replayer.judge_recovery(
+            let again = verdict.refused_after_recovery.or(verdict.unexplained_null).filter(|_| trace.is_file());
+            let mut again = again.map(|_| terminal::open_trace(trace, Some("judging a refusal"))).transpose()?;
+            replayer.judge_refusals(
                 &mut verdict,
                 &header,
                 again.iter_mut().flat_map(|it| it.events().map_while(Result::ok)),
+                replayer.options(),
             );
             (name, verdict)
         }

@@ -143,14 +143,22 @@ impl Candidate {
                 (built?, Some(sanitizer.runtime(|| sources.compiler())?))
             }
         };
-        // The detector's own memory and threads would be taken for the candidate's.
-        let contract = &mut candidate.contract;
-        (contract.reclaims, contract.survives_refusal, contract.fork) = (false, false, false);
+        candidate.contract.weaken_for_detector();
+        candidate.vary.retain(|name, _| !OPTION_VARIABLES.contains(&name.as_str()) && name != "LD_PRELOAD");
         candidate.env.retain(|name, _| !OPTION_VARIABLES.contains(&name.as_str()));
         if let (Some(runtime), Some(theirs)) = (&runtime, candidate.env.get_mut("LD_PRELOAD")) {
             *theirs = format!("{}:{theirs}", runtime.display());
         }
         Ok(Self { detector: Some(Detector { tool, runtime, plain_library }), ..candidate })
+    }
+
+    /// Whether a trace may set this variable to this value. Its author is not trusted with any other.
+    pub fn has_option(&self, name: &str, value: &String) -> bool {
+        self.env.get(name) == Some(value) || self.vary.get(name).is_some_and(|values| values.contains(value))
+    }
+
+    pub fn has_options(&self, variables: &BTreeMap<String, String>) -> bool {
+        variables.iter().all(|(name, value)| self.has_option(name, value))
     }
 
     /// Whether the controlled scheduler applies to it. A collector's threads take turns anyway.

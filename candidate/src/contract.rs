@@ -1,10 +1,14 @@
 //! What a candidate promises. The default is what the C standard asks of `malloc`.
 
-use lmatrace::{Abuse, Entry, Op, Profile};
+use std::time::Duration;
+
+use lmatrace::{Abuse, DESTRUCTOR_ROUNDS, Entry, Op, Profile};
 use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
 
 use crate::{Feature, Promises};
+
+const LONGEST_DELAY: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -38,6 +42,15 @@ pub struct Contract {
     pub survives_refusal: bool,
     /// The child of a fork may use it, whatever other threads were doing.
     pub fork: bool,
+    /// It returns null only for a request that it has no room for, or that it never serves.
+    pub null_needs_cause: bool,
+    /// Freed memory goes back to the system by then, if `maintain` or other calls go on.
+    #[serde(with = "humantime_serde")]
+    pub returns_memory_within: Option<Duration>,
+    /// It may be called from key destructors in this many of their rounds.
+    pub destructor_rounds: u8,
+    /// It may be closed with `dlclose` while threads that used it live on.
+    pub unload: bool,
     /// The kinds of misuse that the misuse suite expects it to detect.
     #[serde(deserialize_with = "crate::any_case::deserialize")]
     pub detects: Vec<Abuse>,
@@ -79,6 +92,10 @@ impl Default for Contract {
             cache_bytes: 128 << 20,
             survives_refusal: true,
             fork: false,
+            null_needs_cause: true,
+            returns_memory_within: None,
+            destructor_rounds: DESTRUCTOR_ROUNDS,
+            unload: false,
             detects: Abuse::iter().collect(),
             dies_by: "SIGABRT".into(),
             collector: None,
@@ -136,9 +153,20 @@ impl Contract {
             max_align: least(self.max_align, other.max_align),
             survives_refusal: self.survives_refusal && other.survives_refusal,
             fork: self.fork && other.fork,
+            returns_memory_within: self.returns_memory_within.or(other.returns_memory_within),
+            destructor_rounds: self.destructor_rounds.min(other.destructor_rounds),
+            unload: self.unload && other.unload,
             collector: self.collector.zip(other.collector).map(|(ours, theirs)| ours.common_with(theirs)),
             ..self
         }
+    }
+
+    /// Takes back what cannot be judged under a detector, whose own memory and threads would be taken for the candidate's.
+    pub(crate) fn weaken_for_detector(&mut self) {
+        (self.reclaims, self.survives_refusal, self.fork) = (false, false, false);
+        (self.null_needs_cause, self.returns_memory_within) = (false, None);
+        // A sanitizer forgets a thread in the last round.
+        self.destructor_rounds = self.destructor_rounds.min(DESTRUCTOR_ROUNDS - 1);
     }
 
     /// Whether it is the kind of candidate that traces of this profile are for.
@@ -169,6 +197,13 @@ impl Contract {
                 return Err(format!("contract.{key} is {value}, which is not a power of two"));
             }
         }
-        Ok(())
+        match self.returns_memory_within {
+            _ if self.destructor_rounds > DESTRUCTOR_ROUNDS => {
+                Err(format!("contract.destructor_rounds is at most {DESTRUCTOR_ROUNDS}"))
+            }
+            Some(_) if !self.reclaims => Err("contract.returns_memory_within contradicts `reclaims = false`".into()),
+            Some(delay) if delay > LONGEST_DELAY => Err("contract.returns_memory_within is at most 7 days".into()),
+            _ => Ok(()),
+        }
     }
 }

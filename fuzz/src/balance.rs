@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use foldhash::HashMap;
+use lma_replayer::release;
 use lmatrace::graph::GraphOp;
 use lmatrace::{Concurrency, Op, Profile, Trace};
 use strum::{EnumCount, EnumIter, IntoEnumIterator};
@@ -24,6 +25,9 @@ pub const LONG_EVENTS: usize = 12_000;
 const BRIEF_EVENTS: usize = 120;
 /// A collector's heap is walked after each step, so its traces are costly much sooner.
 const LONG_GRAPH_EVENTS: usize = 400;
+/// More threads at once than any shape but a crowd starts.
+const CROWD: isize = 12;
+const LARGE_BYTES: u64 = 4 << 30;
 
 /// Rough costs of an event, of one that may switch threads, and of a page, and the most for a trace of low cost.
 const EVENT_NANOS: u64 = 200;
@@ -45,6 +49,10 @@ enum Class {
     Controlled,
     BriefControlled,
     Contention,
+    Lifetimes,
+    Crowds,
+    LargeHeaps,
+    Releases,
 }
 
 impl Class {
@@ -55,6 +63,9 @@ impl Class {
         match trace.header.concurrency {
             // A collector's threads take turns, so they cost no more and have no races to find.
             _ if trace.header.profile == Profile::Collector => Class::of_collector(trace),
+            _ if is_cycle && release::is_asked_for(trace.ops()) => Class::Releases,
+            _ if is_crowded(trace) => Class::Crowds,
+            _ if !is_cycle && has(|event| matches!(event.op, Op::Idle { .. })) => Class::Lifetimes,
             _ if has(|event| event.op.injects()) => Class::Faults,
             // Only in contention traces does the main thread make calls.
             Concurrency::Controlled if has(|event| event.thread == 0 && event.op.is_call()) => Class::Contention,
@@ -65,6 +76,7 @@ impl Class {
             _ if is_threaded && is_brief => Class::BriefThreads,
             _ if is_threaded => Class::Threads,
             _ if trace.events.len() >= LONG_EVENTS => Class::Long,
+            _ if trace.sizes().fold(0, u64::saturating_add) >= LARGE_BYTES => Class::LargeHeaps,
             _ => Class::Plain,
         }
     }
@@ -95,6 +107,10 @@ impl Class {
             Class::Controlled => 14,
             Class::Contention => 32,
             Class::BriefControlled => 6,
+            Class::Lifetimes => 7,
+            Class::Crowds => 7,
+            Class::LargeHeaps => 4,
+            Class::Releases => 10,
         }
     }
 }
@@ -165,6 +181,11 @@ impl Shares {
         let fair = self.in_play().map(|it| it.2).sum::<Duration>() / self.in_play().map(|it| it.1).sum::<u32>().max(1);
         self.0[index].1 > (fair + SLACK) * self.0[index].0
     }
+}
+
+fn is_crowded(trace: &Trace) -> bool {
+    let change = |op: Op| isize::from(op == Op::Attach) - isize::from(op == Op::Detach);
+    trace.ops().try_fold(0, |running, op| Some(running + change(op)).filter(|&running| running < CROWD)).is_none()
 }
 
 pub struct Balance {

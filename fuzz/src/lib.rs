@@ -32,6 +32,7 @@ mod size_classes;
 pub mod suite;
 pub mod targets;
 mod triage;
+mod vary;
 
 pub use confirm::Reduced;
 pub use generate::graph::{Shape, workload};

@@ -25,6 +25,7 @@ use crate::recipe::Recipe;
 use crate::resets::Resets;
 use crate::size_classes::SizeClasses;
 use crate::triage::is_costlier;
+use crate::vary::Vary;
 use crate::{explore, feedback};
 
 /// How much of each block is checked in full in one trace of eight.
@@ -137,6 +138,7 @@ pub struct Search {
     /// That of the current input.
     cost: Cost,
     tries: Tries,
+    vary: Vary,
     scratch: PathBuf,
     session: Option<UnixDatagram>,
     counts: Counts,
@@ -191,6 +193,7 @@ impl Search {
             balance: Balance::new(config.scope.controlled),
             cost: Cost::Low,
             tries: Tries::default(),
+            vary: Vary::new(config.candidates[0].vary.clone()),
             scratch: config.scratch.clone(),
             session,
             counts: Counts::default(),
@@ -214,6 +217,7 @@ impl Search {
             return Ok(());
         }
         self.cost = account.1;
+        trace.header.env = self.vary.next(rng);
         let exploration = first_exploration(&trace, rng);
         let mut run = self.run(0, &trace, exploration.clone())?;
         // A fatal bug that is known and shallow would end most traces. Try again without the call that set it off.
@@ -231,7 +235,7 @@ impl Search {
         if matches!(exploration, Some(Exploration::LogAccesses)) && run.verdict.finding.is_none() {
             self.preempt(&trace, &run, rng)?;
         }
-        if self.sides.len() > 1 {
+        if self.sides.len() > 1 && self.sides[1].replayer.candidate().has_options(&trace.header.env) {
             let is_comparable = exploration.is_none() && !trace.ops().any(|op| op.injects());
             let peaks = [run.peak_bytes, self.run(1, &trace, exploration)?.peak_bytes];
             for side in (0..2).filter(|&side| is_comparable && is_costlier(peaks[side], peaks[1 - side])) {
@@ -325,7 +329,11 @@ impl Search {
             _ => LIGHT_BYTES,
         };
         let deadline = (trace.events.len() >= LONG_EVENTS).then(|| Instant::now() + LONG_RUN_TIME);
-        let options = Options { exploration, whole, is_quick, deadline, ..replayer.options().ignoring(ignored) };
+        let mut options = Options { exploration, whole, is_quick, deadline, ..replayer.options().ignoring(ignored) };
+        // A bounded heap is often full, and it takes further runs to tell that from a null without a cause.
+        if self.generator.size_classes.capacity.is_some() && trace.header.seed % 8 != 0 {
+            options.ignored.push(Kind::NullWithoutCause.into());
+        }
         let is_news = |finding: &Finding| seen.get(&finding.signature).is_none_or(|seen| seen.wants_sample(finding));
         let run = match may_reset && replayer.can_reset(trace) {
             true => resets.observe(replayer, self.cost, trace, options, is_news)?,

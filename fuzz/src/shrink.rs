@@ -70,7 +70,7 @@ impl<'a> Shrinker<'a> {
         let options = replayer.options().ignoring(&found.ignored);
         let (mut this, trace) = (Self { found, replayer, go_on, options, stays_robust: false }, &found.trace);
         // Hangs and leaks are judged on little evidence here, which is quick and can mislead. The result is confirmed in full.
-        this.options.is_quick = matches!(found.finding.kind, Kind::Hang | Kind::Leak);
+        this.options.is_quick = matches!(found.finding.kind, Kind::Hang | Kind::Leak | Kind::MemoryKept);
         // Light checks are several times as fast. They are too coarse to follow damage to contents as blocks shrink.
         let light = Options { whole: LIGHT_BYTES, ..this.options.clone() };
         if found.finding.first_differing_byte.is_none() && this.failing(trace, &light).is_some() {

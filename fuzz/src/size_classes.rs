@@ -17,6 +17,31 @@ pub struct SizeClasses {
     /// About how many bytes it can hold, if that is few enough to exhaust.
     pub capacity: Option<u64>,
     pub constants: Constants,
+    pub lazy: Lazy,
+}
+
+/// The functions that serve a large block without touching its pages, and so can be asked for gigabytes.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Lazy {
+    pub malloc: bool,
+    pub calloc: bool,
+    pub realloc: bool,
+}
+
+impl Lazy {
+    fn learn(replayer: &Replayer) -> Self {
+        const BYTES: u64 = 72 << 20;
+        let is_lazy = |ops: &[Op]| {
+            let run = replayer.observe(&Trace::of_one_thread(ops.iter().copied()), replayer.options());
+            run.is_ok_and(|run| run.verdict.finding.is_none() && run.peak_bytes < BYTES / 4)
+        };
+        let malloc = is_lazy(&[Op::malloc(1, BYTES), Op::free(1)]);
+        Self {
+            malloc,
+            calloc: malloc && is_lazy(&[Op::Calloc { object: 1, count: 1, size: BYTES, failed: false }]),
+            realloc: malloc && is_lazy(&[Op::malloc(1, BYTES), Op::malloc(2, BYTES), Op::realloc(1, 16 * BYTES)]),
+        }
+    }
 }
 
 impl SizeClasses {
@@ -44,7 +69,8 @@ impl SizeClasses {
             }
             (bytes, is_full) => is_full.then_some(bytes),
         };
-        Self { edges, capacity, constants: Constants(compared_constants(replayer.candidate())) }
+        let lazy = if capacity.is_none() { Lazy::learn(replayer) } else { Lazy::default() };
+        Self { edges, capacity, constants: Constants(compared_constants(replayer.candidate())), lazy }
     }
 }
 

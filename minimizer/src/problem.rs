@@ -187,7 +187,8 @@ impl Cost {
             Concurrency::Controlled => 1,
             Concurrency::Free | Concurrency::Jittered => 2,
         };
-        let mut cost = Self { events: trace.events.len(), extras: (trace.header.seed != 0).into(), ..Self::default() };
+        let extras = u64::from(trace.header.seed != 0) + trace.header.env.len() as u64;
+        let mut cost = Self { events: trace.events.len(), extras, ..Self::default() };
         let (mut threads, mut latest) = (HashSet::default(), None);
         for event in &trace.events {
             if latest.replace((event.process, event.thread)) != latest {
@@ -208,6 +209,8 @@ impl Cost {
                 Op::FreeBatch { .. } => (1, [0, 0]),
                 Op::Write { seed, .. } => (0, [seed.into(), 0]),
                 Op::YieldHint { micros } => (0, [micros.into(), 0]),
+                Op::Idle { millis } => (0, [millis.into(), 0]),
+                Op::Destructor { round } => (round.into(), [0, 0]),
                 Op::Fault { nth, lasting, .. } => (lasting.into(), [nth.into(), 0]),
                 Op::Limit { bytes } => (0, [bytes, 0]),
                 // An early iteration of a loop is likelier to exist under another compiler too.

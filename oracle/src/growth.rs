@@ -3,7 +3,7 @@
 //! A replay applies it to a steady cycle, which it repeats for as long as the heap grows.
 
 use foldhash::HashSet;
-use lmatrace::{Call, Checked, HeapId, Op, ThreadId, Verb};
+use lmatrace::{Call, Checked, DESTRUCTOR_ROUNDS, HeapId, Op, ThreadId, Verb};
 
 use crate::{Finding, Kind};
 
@@ -38,13 +38,14 @@ pub fn looks_unbounded(grown: u64, explained: u64, earlier_rate: f64, rate: f64)
 #[derive(Default)]
 pub struct Cycle {
     pub events: Vec<Checked>,
-    live_slots: HashSet<u32>,
-    attached: HashSet<ThreadId>,
+    pub(crate) live_slots: HashSet<u32>,
+    /// The threads that it has started and not yet ended.
+    pub(crate) attached: HashSet<ThreadId>,
     /// The heaps that it has made and not ended, and the marks that it has left on the default heap.
-    heaps: HashSet<HeapId>,
+    pub(crate) heaps: HashSet<HeapId>,
     marks: u32,
-    live_bytes_before: u64,
-    peak_bytes: u64,
+    pub(crate) live_bytes_before: u64,
+    pub(crate) peak_bytes: u64,
     largest_block: u64,
 }
 
@@ -64,6 +65,9 @@ impl Cycle {
             Op::Detach => self.attached.remove(&checked.event.thread),
             // The block may be neither live nor freed afterwards, which would be the lab's own leak.
             Op::Realloc { size: 0, from_null: false, .. } => false,
+            // An allocator gets no chance to clean up after calls in the last round.
+            Op::Destructor { round } => round < DESTRUCTOR_ROUNDS && self.attached.contains(&checked.event.thread),
+            Op::Unload => false,
             _ if op.injects() => false,
             Op::Call(call) if !call.verb.has_object() => self.follow_heaps(call),
             _ if op.object().is_none() => true,
@@ -231,6 +235,7 @@ impl Growth {
 fn weight(op: Op) -> u64 {
     match op {
         Op::Attach => 200,
+        Op::Idle { .. } => 50,
         Op::Fork => 5000,
         _ => 1 + op.size().filter(|_| !op.failed()).map_or(0, |size| size.min(128 << 10) / 512),
     }

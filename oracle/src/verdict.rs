@@ -62,6 +62,9 @@ pub struct Verdict {
     /// The first event that was refused after injected faults had ended, until a run without them has judged it.
     #[serde(skip)]
     pub refused_after_recovery: Option<u64>,
+    /// The first event that was refused while the system had memory to give, until other runs have judged it.
+    #[serde(skip)]
+    pub unexplained_null: Option<u64>,
     /// If the replay was asked to log them.
     #[serde(skip)]
     pub collector_calls: Vec<LoggedCall>,

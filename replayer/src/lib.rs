@@ -15,7 +15,7 @@ pub use host::observe::{Access, Observation, Observed, Reached};
 pub use host::replay::Replayer;
 pub use lma_candidate::{self as candidate, Candidate, Contract};
 pub use lma_oracle::graph::{Census, Freed};
-pub use lma_oracle::{Finding, Frame, Kind, NumberedEvent, Signature, Stack, Status, Verdict, growth};
+pub use lma_oracle::{Finding, Frame, Kind, NumberedEvent, Signature, Stack, Status, Verdict, growth, release};
 pub use protocol::exploration::Exploration;
 pub use protocol::options::Options;
 pub use protocol::shared::COVERAGE_BYTES;

@@ -43,21 +43,28 @@ pub fn c_program(failure: &Failure<'_>) -> String {
                 setting("ROUNDS", rounds),
                 setting("IS_BOUNDED(growth)", format!("({assertion})")),
             ]);
-            include_str!("../templates/leak.c")
+            // A leak of records is the only one with a place.
+            finding
+                .signature
+                .place
+                .as_ref()
+                .map_or(include_str!("../templates/leak.c"), |_| include_str!("../templates/records.c"))
         }
         None => include_str!("../templates/cycle.c"),
     };
     let templates = match candidate.contract.collector {
-        Some(_) => [include_str!("../templates/collector.c"), "", "", ""],
-        None => [
+        Some(_) => &[include_str!("../templates/collector.c")][..],
+        None => &[
             include_str!("../templates/blocks.c"),
             include_str!("../templates/regions.c"),
             include_str!("../templates/faults.c"),
+            include_str!("../templates/clock.c"),
+            include_str!("../templates/lifetime.c"),
             cycle,
         ],
     };
     let threads = [include_str!("../templates/threads.c"), include_str!("../templates/pauses.c")];
-    all.extend(templates.into_iter().chain(threads).flat_map(definitions).chain(variables));
+    all.extend(templates.iter().copied().chain(threads).flat_map(definitions).chain(variables));
 
     let needs_luck = failure.is_flaky || scenario.pauses > 0 || scenario.threads > 1 && !failure.is_ordered();
     let mut start = calls.start();
@@ -168,12 +175,14 @@ fn main_function(failure: &Failure<'_>, body: &[String], needs_luck: bool) -> St
     let detector = candidate.detector.as_ref().filter(|_| finding.kind == Kind::Detector);
     let command = detector.map(|detector| detector.command("PROGRAM".into(), None));
     let text = |it: &std::ffi::OsStr| c_string(&it.to_string_lossy());
-    let mut settings: Vec<_> = candidate.env.iter().map(|(name, value)| (c_string(name), c_string(value))).collect();
+    let mut settings: Vec<_> =
+        candidate.env.iter().chain(&trace.header.env).map(|(name, value)| (c_string(name), c_string(value))).collect();
     settings.extend(
         command.iter().flat_map(|it| it.get_envs()).filter_map(|(name, value)| Some((text(name), text(value?)))),
     );
     let mut set_up: Vec<_> = settings.iter().map(|(name, value)| format!("setenv({name}, {value}, 1)")).collect();
-    set_up.extend(finding.needs_preload.then(|| "preload(path)".into()));
+    // A library that is preloaded stays loaded.
+    set_up.extend((finding.needs_preload && trace.ops().all(|op| op != Op::Unload)).then(|| "preload(path)".into()));
     let (mut flags, mut body) = ("RTLD_NOW | RTLD_DEEPBIND", body.to_vec());
     set_up.push(match command.as_ref().filter(|command| command.get_program() != "PROGRAM") {
         Some(command) => {

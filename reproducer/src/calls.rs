@@ -380,6 +380,11 @@ impl<'a> Calls<'a> {
             (Op::Abuse { kind, .. }, Some(old)) => return self.abuse(kind, old),
             (Op::YieldHint { micros }, _) => Some(format!("pause_for({})", micros.min(100_000))),
             (Op::Maintain, _) => self.call(Role::Maintain, |_| String::new()),
+            (Op::Idle { millis }, _) => Some(format!("idle_for({millis})")),
+            (Op::Unload, _) => Some("unload()".into()),
+            (Op::Snapshot, _) if self.failure.finding.kind == Kind::MemoryKept => {
+                Some("(void)(resident_at_snapshot = resident_bytes())".into())
+            }
             (Op::Fork, _) => Some("use_in_a_child()".into()),
             (Op::Fault { site, nth, lasting }, _) => {
                 Some(format!("fail_call({}, {nth}, {})", site.to_string().to_uppercase(), u8::from(lasting)))

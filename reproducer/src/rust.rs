@@ -12,7 +12,10 @@ use crate::template::{define, definitions, needed_by};
 /// `None` for another kind of candidate, and for a failure that takes more than calls, such as a fault or a fork.
 pub fn rust_test(failure: &Failure<'_>) -> Option<String> {
     let Failure { candidate, trace, finding, .. } = failure;
-    let needs_c = |op: Op| op.injects() || matches!(op, Op::Fork | Op::Recover | Op::Abuse { .. } | Op::Call(_));
+    let needs_c = |op: Op| {
+        let is_of_lifetime = matches!(op, Op::Idle { .. } | Op::Destructor { .. } | Op::Unload);
+        op.injects() || is_of_lifetime || matches!(op, Op::Fork | Op::Recover | Op::Abuse { .. } | Op::Call(_))
+    };
     let allocator = candidate.rust_static().filter(|_| !trace.events.iter().any(|event| needs_c(event.op)))?;
     let mut calls = Calls::new(failure, Language::Rust);
     let mut lines = calls.events();
@@ -20,7 +23,7 @@ pub fn rust_test(failure: &Failure<'_>) -> Option<String> {
     let cycle_start =
         finding.cycle_end.and_then(|_| lines.iter().rev().skip(1).position(|line| line.0.op == Op::Snapshot));
     let cycle = lines.split_off(cycle_start.map_or(lines.len(), |from_end| lines.len() - 1 - from_end));
-    if is_threaded && !cycle.is_empty() || finding.kind == Kind::Detector {
+    if is_threaded && !cycle.is_empty() || finding.kind == Kind::Detector || !trace.header.env.is_empty() {
         return None;
     }
     let in_turn = |lines: &[(Event, Statements)], indent: &str| -> String {

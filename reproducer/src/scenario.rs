@@ -36,6 +36,8 @@ pub fn write(failure: &Failure<'_>, mut lines: Vec<(Event, Statements)>) -> Scen
     };
     // For each thread that is paused: its line, and how many steps had been taken by then.
     let (mut paused, mut pauses, mut steps) = (vec![(0, 0); threads], 0, 0);
+    // The round of key destructors that each thread is in.
+    let mut rounds = vec![0; threads];
     for (position, &(next, index)) in moves.iter().enumerate() {
         let (Event { thread, after, op, .. }, statements) = &lines[index];
         if cycle.is_some_and(|[_, end]| index == end) {
@@ -68,6 +70,14 @@ pub fn write(failure: &Failure<'_>, mut lines: Vec<(Event, Statements)>) -> Scen
                 let check = (!all.is_empty()).then(|| format!(" ON(0, {});", joined(&all)));
                 Some(format!("EXIT({thread});{}", check.unwrap_or_default()))
             }
+            Move::Whole
+                if let Op::Destructor { round } = *op
+                    && *thread != 0
+                    && round > rounds[*thread as usize] =>
+            {
+                rounds[*thread as usize] = round;
+                Some(format!("IN_DESTRUCTOR({thread}, {round});"))
+            }
             Move::Whole if op.is_barrier() => Some(format!("BARRIER({thread}, {});", joined(&all))),
             Move::Whole => (!all.is_empty() || edge.is_some()).then(|| format!("ON({thread}, {});", joined(&all))),
         };
@@ -82,7 +92,7 @@ pub fn write(failure: &Failure<'_>, mut lines: Vec<(Event, Statements)>) -> Scen
     let text = match threads {
         1 => format!("static void scenario(void) {{\n{body}}}\n"),
         _ => format!(
-            "static void scenario(struct place at) {{\n    switch (at.self) {{ case 0:\n{body}    END;\n    }}\n}}\n"
+            "static void scenario(struct place at) {{\n    switch (at.label) {{ case 0:\n{body}    END;\n    }}\n}}\n"
         ),
     };
     Scenario { text, threads, pauses }

@@ -23,7 +23,9 @@
 #include <sys/mman.h>
 //: setrlimit
 #include <sys/resource.h>
-//: gettimeofday
+//: SYS_futex
+#include <sys/syscall.h>
+//: timeval
 #include <sys/time.h>
 //: wait
 #include <sys/wait.h>
@@ -83,9 +85,9 @@ static size_t dynamic(long tag) {
     return entry->d_un.d_val;
 }
 //: calls_into
-/* Only a library that was built with the sanitizer can show this fault. */
-static int calls_into(const char *sanitizer) {
-    return memmem((char *)dynamic(DT_STRTAB), dynamic(DT_STRSZ), sanitizer, strlen(sanitizer)) != NULL;
+/* Whether the library names a symbol with this in it. */
+static int calls_into(const char *part) {
+    return memmem((char *)dynamic(DT_STRTAB), dynamic(DT_STRSZ), part, strlen(part)) != NULL;
 }
 //: redirect
 /* Points one of the library's own imports at another function, so that nothing else in the process is affected. */

@@ -2,9 +2,12 @@
 //: place
 /* Every thread walks through the one scenario, and makes the calls that are marked as its own. */
 struct place {
-    int self, previous;
+    int self, previous, label;
     long step, latest[THREADS];
 };
+
+/* With more threads than this, spinning would keep the awaited one from running. */
+enum { MOST_SPINNING = 8 };
 
 static _Atomic long progress[THREADS], turn;
 static pthread_t handles[THREADS];
@@ -15,9 +18,9 @@ static void scenario(struct place at);
 void __tsan_acquire(void *) __attribute__((weak)), __tsan_release(void *) __attribute__((weak));
 
 static void await_thread(const struct place *at, int thread) {
-    for (int spins = 0; progress[thread] < at->latest[thread]; spins++)
+    for (long spins = 0, seen; (seen = progress[thread]) < at->latest[thread]; spins++)
         if (spins > 100)
-            sched_yield();
+            THREADS > MOST_SPINNING ? syscall(SYS_futex, &progress[thread], 0 /* FUTEX_WAIT */, (int)seen, NULL) : sched_yield();
     if (__tsan_acquire && at->latest[thread])
         __tsan_acquire(&handles[thread]);
 }
@@ -38,6 +41,8 @@ static void finish(int thread, long step) {
     if (__tsan_release)
         __tsan_release(&handles[thread]);
     turn = progress[thread] = step;
+    if (THREADS > MOST_SPINNING)
+        syscall(SYS_futex, &progress[thread], 1 /* FUTEX_WAKE */, THREADS);
 }
 
 static void jitter(void);
@@ -46,10 +51,9 @@ static void *live(void *start) {
     static _Atomic int started; /* Later threads get no padding, which would look like a leak in a cycle. */
     for (int padding = started++ < THREADS ? rand() % 40 : 0; padding > 0; padding--)
         block = malloc(rand() % 200);
-    THREAD_INIT;
+    library ? (void)THREAD_INIT : (void)0;
     jitter();
     scenario(*(struct place *)start);
-    THREAD_DONE;
     return NULL;
 }
 
@@ -58,7 +62,7 @@ static void start_thread(const struct place *at, int thread) {
     if (handles[thread])
         return;
     starts[thread] = *at;
-    starts[thread].self = thread;
+    starts[thread].self = starts[thread].label = thread;
     NEED(!pthread_create(&handles[thread], NULL, live, &starts[thread]));
 }
 
@@ -66,7 +70,7 @@ static void start_thread(const struct place *at, int thread) {
 #define AFTER(thread, source) if (at.self == thread) await_thread(&at, source)
 #define BARRIER(thread, ...) if (at.self == thread) await_all(&at); ON(thread, __VA_ARGS__); await_thread(&at, thread)
 #define START(thread) if (at.self == 0) start_thread(&at, thread); __attribute__((fallthrough)); case thread:
-#define EXIT(thread) if (is_mine(&at, thread)) return; if (at.self == 0) pthread_join(handles[thread], NULL), handles[thread] = 0, finish(thread, at.step)
+#define EXIT(thread) if (is_mine(&at, thread)) return library ? (void)THREAD_DONE : (void)0; if (at.self == 0) pthread_join(handles[thread], NULL), handles[thread] = 0, finish(thread, at.step)
 #define NOTHING (void)0
 /* A thread that has not exited must not run its destructors. */
 #define END BARRIER(0, NOTHING); while (at.self != 0) pause()
@@ -92,6 +96,29 @@ static void jitter(void) {
     sigaction(SIGURG, &(struct sigaction){.sa_handler = on_timer, .sa_flags = SA_RESTART}, NULL);
     timer_settime(jitter_timer, 0, &(struct itimerspec){.it_value = {0, 1 + rand() % (1000 << rand() % 7)}}, NULL);
 }
+//: IN_DESTRUCTOR
+/* The thread begins to exit, and goes on with the scenario from a key destructor in the given round. */
+static pthread_key_t exit_key;
+static __thread struct { struct place at; int round, wanted; } exiting;
+
+static void go_on_exiting(void *value) {
+    ++exiting.round < exiting.wanted ? (void)pthread_setspecific(exit_key, value) : scenario(exiting.at);
+}
+
+/* Destructors are called in the order of their keys, so the lower ones are left to the library. */
+__attribute__((constructor)) static void create_exit_key(void) {
+    pthread_key_t lower[32];
+    int count = 0;
+    while (!pthread_key_create(&exit_key, go_on_exiting) && exit_key < 31)
+        lower[count++] = exit_key;
+    while (count > 0)
+        pthread_key_delete(lower[--count]);
+}
+
+#define IN_DESTRUCTOR(thread, round) if (is_mine(&at, thread)) { \
+    at.label = -__LINE__, exiting.at = at, exiting.wanted = round; \
+    return (void)pthread_setspecific(exit_key, &exiting); \
+    case -__LINE__: finish(thread, at.step); }
 //: WHILE_ALL
 static _Atomic long last_round;
 #define WHILE_ALL(condition) while (({ BARRIER(0, (void)(last_round = condition ? 0 : at.step)); last_round != at.step; }))

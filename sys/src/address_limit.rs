@@ -1,8 +1,10 @@
 //! A limit on this process's address space that the lab's own mappings do not use up.
 
 use std::io;
+use std::ptr::null_mut;
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
+use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::process::{self, Resource, Rlimit};
 
 /// In bytes, while there is one.
@@ -25,6 +27,14 @@ pub fn lift() -> io::Result<()> {
 
 pub fn is_set() -> bool {
     limit().is_some()
+}
+
+/// Whether the system would give this process so much writable memory now.
+pub fn has_room(bytes: u64) -> bool {
+    let (bytes, access) = (bytes as usize, ProtFlags::READ | ProtFlags::WRITE);
+    // SAFETY: the mapping is new, and nothing else knows of it.
+    unsafe { mm::mmap_anonymous(null_mut(), bytes, access, MapFlags::PRIVATE).and_then(|it| mm::munmap(it, bytes)) }
+        .is_ok()
 }
 
 /// Raises the limit by what `map` adds.

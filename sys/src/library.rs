@@ -15,7 +15,7 @@ use crate::elf::{self, Import};
 
 const RTLD_DL_LINKMAP: c_int = 2;
 
-/// Its symbols are proved to be its own. It is never closed: its blocks and threads live as long as the worker.
+/// Its symbols are proved to be its own. Dropping it leaves it open, since its blocks and threads live on.
 #[derive(Clone)]
 pub struct Library {
     handle: *mut c_void,
@@ -48,6 +48,15 @@ impl Library {
             }
             Ok(Self { handle, link_map, path: path.into(), used: Vec::new() })
         }
+    }
+
+    /// Undoes one `open` of this library.
+    ///
+    /// # Safety
+    /// Nothing of it is used once every `open` has been undone.
+    pub unsafe fn close(&self) {
+        // SAFETY: the caller vouches for that.
+        unsafe { libc::dlclose(self.handle) };
     }
 
     /// # Safety

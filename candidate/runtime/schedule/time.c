@@ -25,6 +25,9 @@ static void advance_to(int64_t time)
         continue;
 }
 
+/* For a trace's idle time. */
+__attribute__((visibility("default"))) void lma_schedule_advance(int64_t duration) { now += duration; }
+
 int __real_clock_gettime(clockid_t, struct timespec *), __real_nanosleep(const struct timespec *, struct timespec *);
 
 /* A thread that runs freely may read the clock at any rate, so for it the clock moves by the real time that has passed. */

@@ -2,9 +2,12 @@
 
 mod builder;
 pub mod contention;
+mod crowds;
 mod cycles;
 mod functions;
 pub mod graph;
+mod large_heaps;
+mod lifetime;
 mod long_runs;
 mod requests;
 mod shapes;
@@ -14,7 +17,7 @@ use std::hash::BuildHasher;
 
 use fastrand::Rng;
 use foldhash::fast::FixedState;
-use lma_replayer::Contract;
+use lma_replayer::{Contract, release};
 use lmatrace::Concurrency::{Controlled, Free, Jittered, Serial};
 use lmatrace::{Op, Site, Trace};
 
@@ -77,6 +80,9 @@ enum TraceKind {
     Cycles,
     Faults,
     Contention,
+    Crowds,
+    LargeHeap,
+    Release,
 }
 
 impl Generator {
@@ -84,9 +90,14 @@ impl Generator {
         match &self.contract.collector {
             Some(promises) => graph::generate(promises, self.scope.threads, recipe),
             None => {
+                let mut trace = self.generate_calls(recipe);
+                lifetime::extend(&mut trace, &self.contract);
+                // Calls that were added after its last `idle` would keep a replay from waiting for the memory.
+                if release::is_asked_for(trace.ops()) {
+                    return trace;
+                }
                 let rng = &mut Rng::with_seed(FixedState::default().hash_one(recipe.head));
-                let is_bounded = self.size_classes.capacity.is_some();
-                self.functions.apply(self.generate_calls(recipe), &self.contract, is_bounded, rng)
+                self.functions.apply(trace, &self.contract, self.size_classes.capacity.is_some(), rng)
             }
         }
     }
@@ -107,6 +118,9 @@ impl Generator {
                 (3 * cycles * threads, (TraceKind::Cycles, true)),
                 (9 * faults, (TraceKind::Faults, false)),
                 (faults * threads, (TraceKind::Faults, true)),
+                (3 * threads, (TraceKind::Crowds, true)),
+                (u32::from(self.size_classes.lazy.malloc), (TraceKind::LargeHeap, false)),
+                (2 * u32::from(self.contract.returns_memory_within.is_some()), (TraceKind::Release, false)),
             ],
         );
         if kind == TraceKind::Contention {
@@ -115,12 +129,14 @@ impl Generator {
         }
         let schedulers: &[_] = match kind {
             TraceKind::Cycles => &[(4, Serial), (1, Free)],
+            TraceKind::Crowds => &[(6, Serial), (1, Free), (1, Jittered)],
             _ => &[(1, Serial), (2, Free), (5, Jittered), (32 * controlled, Controlled)],
         };
         let concurrency = if is_threaded { weighted(head.schedule, schedulers) } else { Free };
         let most = match concurrency {
             _ if kind == TraceKind::Cycles => 600,
-            _ if kind == TraceKind::LongRun => 30_000,
+            _ if matches!(kind, TraceKind::LongRun | TraceKind::Release) => 30_000,
+            _ if matches!(kind, TraceKind::Crowds | TraceKind::LargeHeap) => 2000,
             // Each switch of threads is a system call.
             Serial | Controlled => weighted(head.length, &[(2, 6), (4, 40), (4, 300), (1, 1200)]),
             Free if !is_threaded => weighted(head.length, &[(4, 8), (6, 100), (8, 1200), (2, 6000), (1, 30_000)]),
@@ -130,7 +146,7 @@ impl Generator {
         let thread_count = if is_threaded { weighted(head.threads, &[(6, 2), (6, 3), (3, 4), (1, 8)]) } else { 1 };
         let mut trace = Builder::new(self, concurrency, head.seed.into(), thread_count, most * 8 + 200);
         let most_phases = match kind {
-            TraceKind::LongRun => 1,
+            TraceKind::LongRun | TraceKind::Crowds | TraceKind::LargeHeap | TraceKind::Release => 1,
             // Memory that earlier phases left idle would soak up a leak.
             TraceKind::Cycles => 3,
             _ => phases.len(),
@@ -146,8 +162,8 @@ impl Generator {
             state.trace.switch_thread(phase.thread.into());
             match kind {
                 TraceKind::Calls => state.setup(),
-                TraceKind::LongRun | TraceKind::Cycles | TraceKind::Contention => {}
                 TraceKind::Faults => state.inject(is_threaded, index == 0),
+                _ => {}
             }
             // Threads race only on shared data, which mostly belongs to one size class.
             if is_threaded && kind == TraceKind::Calls && phase.seed % 3 == 0 {
@@ -155,6 +171,9 @@ impl Generator {
             }
             let shapes = match kind {
                 TraceKind::LongRun => long_runs::SHAPES,
+                TraceKind::Crowds => crowds::SHAPES,
+                TraceKind::LargeHeap => large_heaps::SHAPES,
+                TraceKind::Release => large_heaps::RELEASE_SHAPES,
                 TraceKind::Cycles if is_threaded => cycles::THREADED_SHAPES,
                 TraceKind::Cycles => cycles::SHAPES,
                 _ if is_threaded && phase.thread >= 40 => threads::SHAPES,
@@ -223,13 +242,19 @@ mod tests {
 
     use super::*;
     use crate::recipe;
+    use crate::size_classes::Lazy;
 
     fn generator(contract: Contract) -> Generator {
         let splice = vec![Op::free(7), Op::malloc(7, 40), Op::realloc(7, 90), Op::realloc(8, 1), Op::free(7)];
         let scope = Scope { threads: true, faults: true, controlled: true };
         Generator {
             contract,
-            size_classes: SizeClasses { edges: vec![24, 1032], capacity: Some(1 << 20), ..Default::default() },
+            size_classes: SizeClasses {
+                edges: vec![24, 1032],
+                capacity: Some(1 << 20),
+                lazy: Lazy { malloc: true, calloc: true, realloc: true },
+                ..Default::default()
+            },
             functions: Functions::default(),
             scope,
             splices: vec![splice],
@@ -266,7 +291,9 @@ mod tests {
             let rng = &mut fastrand::Rng::with_seed(seed);
             let (mutated, other) = (recipe::mutate(&input, rng), recipe::random(rng));
             for input in [recipe::cross(&input, &other, rng), mutated, input] {
-                let trace = generator(Contract::default()).generate(&Recipe::decode(&input));
+                let returns_memory_within = Some(std::time::Duration::from_secs(1));
+                let contract = Contract { unload: true, returns_memory_within, ..Contract::default() };
+                let trace = generator(contract).generate(&Recipe::decode(&input));
                 prop_assert_eq!(trace.validate().map_err(|cause| cause.to_string()), Ok(()));
                 prop_assert!(!trace.ops().any(|op| matches!(op, Op::Fork | Op::Abuse { .. })), "not promised");
             }

@@ -5,10 +5,17 @@ use std::collections::VecDeque;
 use lmatrace::Op;
 
 use super::builder::Live;
-use super::{PhaseState, Shape, magnitude, weighted};
+use super::{PhaseState, Shape, crowds, magnitude, weighted};
 
-pub const SHAPES: &[(u32, Shape)] =
-    &[(6, side_by_side), (7, pipeline), (6, shared_pool), (9, parallel_waves), (6, short_lives), (2, forks)];
+pub const SHAPES: &[(u32, Shape)] = &[
+    (6, side_by_side),
+    (7, pipeline),
+    (6, shared_pool),
+    (9, parallel_waves),
+    (6, short_lives),
+    (4, crowds::calls_at_exit),
+    (2, forks),
+];
 
 impl PhaseState<'_> {
     /// Makes all threads wait at a barrier, so that the calls which follow really overlap.

@@ -2,6 +2,7 @@
 
 mod graph;
 mod merge;
+mod options;
 mod remove;
 mod simplify;
 mod threads;
@@ -13,6 +14,7 @@ pub fn minimize(problem: &mut Problem<'_>) {
     let coarse = [
         remove::beyond_failure,
         graph::plain_ways,
+        options::remove,
         remove::earlier_phases,
         remove::unrelated_objects,
         threads::serialise,

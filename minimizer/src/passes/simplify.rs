@@ -43,6 +43,7 @@ const PLAINER: [fn(&mut Event); 8] = [
     |event| match &mut event.op {
         Op::Fault { lasting, .. } => *lasting = false,
         Op::Write { seed, .. } => *seed = 0,
+        Op::Destructor { round } => *round = round.saturating_sub(1).max(1),
         _ => {}
     },
     |event| event.after = None,
@@ -143,7 +144,13 @@ fn with_number(op: &mut Op, field: usize, new: Option<u64>) -> Option<u64> {
         | (Op::Alloc { size: number, .. } | Op::Calloc { size: number, .. } | Op::Realloc { size: number, .. }, 1) => {
             Some(std::mem::replace(number, new.unwrap_or(*number)))
         }
-        (Op::YieldHint { micros: number } | Op::Fault { nth: number, .. } | Op::Preempt { events: number, .. }, 0)
+        (
+            Op::YieldHint { micros: number }
+            | Op::Idle { millis: number }
+            | Op::Fault { nth: number, .. }
+            | Op::Preempt { events: number, .. },
+            0,
+        )
         | (Op::Preempt { at: At::Location(Location { nth: number, .. }), .. }, 1) => {
             Some(std::mem::replace(number, new.map_or(*number, |new| new.max(1) as u32)).into())
         }

@@ -57,6 +57,10 @@ kinds! {
     LostCapacity,
     /// It goes on refusing after memory has come back.
     NoRecovery,
+    /// It refuses a request that it has room for.
+    NullWithoutCause,
+    /// Freed memory is still resident after the time that the contract promises.
+    MemoryKept,
     UndetectedMisuse,
 
     /// A collector has freed an object that can be reached.

@@ -9,6 +9,7 @@ mod images;
 mod locations;
 pub mod measure;
 mod misstatement;
+mod null;
 pub mod observe;
 pub mod replay;
 mod reset;

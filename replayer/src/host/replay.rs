@@ -8,6 +8,7 @@ use crate::host::session::{Build, Pool, Session};
 use crate::host::{guess, misstatement, reset};
 use crate::{Candidate, Capabilities, Finding, Kind, Observed, Options, Reached, Signature, Status, Verdict};
 use lma_candidate::{Api, Variant};
+use lma_oracle::release;
 
 /// Replays traces, each process of each trace on a fresh heap. Several threads can use it at once.
 pub struct Replayer {
@@ -68,9 +69,31 @@ impl Replayer {
         self.wrong_guess.get_or_init(find).clone().map(|reason| Verdict::new(Status::Blocked, Some(reason)))
     }
 
+    /// Makes the further runs that tell whether a refusal was a fault. `events` are those of the run that gave the
+    /// verdict, once more, if they can be had.
+    pub fn judge_refusals(
+        &self,
+        verdict: &mut Verdict,
+        header: &Header,
+        events: impl Iterator<Item = Checked>,
+        options: &Options,
+    ) {
+        let is_open = |_: &u64| matches!(verdict.status, Status::Pass | Status::Incomplete);
+        let Some(number) =
+            verdict.unexplained_null.take().filter(is_open).filter(|_| verdict.refused_after_recovery.is_none())
+        else {
+            return self.judge_recovery(verdict, header, events);
+        };
+        let observe =
+            |trace: &Trace, options: &Options| self.run_with(&trace.header, trace.checked(), options, true).ok();
+        if let Some(finding) = super::null::judge(number, header, events, options, observe) {
+            (verdict.status, verdict.reason) = (Status::Fail, Some(finding.signature.to_string()));
+            verdict.finding = Some(finding);
+        }
+    }
+
     /// A refusal after memory has come back is a fault only if the same calls are served when it never went away.
-    /// `events` are those of the run that gave the verdict, once more, if they can be had.
-    pub fn judge_recovery(&self, verdict: &mut Verdict, header: &Header, events: impl Iterator<Item = Checked>) {
+    fn judge_recovery(&self, verdict: &mut Verdict, header: &Header, events: impl Iterator<Item = Checked>) {
         let is_open = |_: &u64| matches!(verdict.status, Status::Pass | Status::Incomplete);
         let Some(number) = verdict.refused_after_recovery.take().filter(is_open) else { return };
         let mut refused = None;
@@ -121,8 +144,7 @@ impl Replayer {
         let mut places = Vec::new();
         for (pools, kind) in self.pools.iter().zip(kinds) {
             for pool in pools {
-                places
-                    .extend(pool.lock().expect("nothing panics under it").iter().flat_map(|it| it.reached()).map(kind));
+                places.extend(pool.reached().into_iter().map(kind));
             }
         }
         places
@@ -134,16 +156,20 @@ impl Replayer {
     }
 
     fn run(&self, trace: &Trace, options: &Options, is_observed: bool) -> Result<Observed, lmatrace::Error> {
-        let options = &Options { resets: options.resets && self.can_reset(trace), ..options.clone() };
+        // Memory that was never touched cannot be kept.
+        let must_touch =
+            self.candidate().contract.returns_memory_within.is_some() && release::is_asked_for(trace.ops());
+        let whole = options.whole.max(if must_touch { Options::WHOLE } else { 0 });
+        let options = &Options { resets: options.resets && self.can_reset(trace), whole, ..options.clone() };
         let mut events = trace.checked();
         let mut run = self.run_with(&trace.header, events.by_ref(), options, is_observed)?;
         // An invalid trace is never a finding against an allocator.
         events.try_for_each(|event| event.map(drop))?;
-        self.judge_recovery(&mut run.verdict, &trace.header, trace.checked().flatten());
+        self.judge_refusals(&mut run.verdict, &trace.header, trace.checked().flatten(), options);
         Ok(run)
     }
 
-    /// Takes events until they end or the verdict is clear. A trace with faults needs [`Self::judge_recovery`] next.
+    /// Takes events until they end or the verdict is clear. A trace with refusals needs [`Self::judge_refusals`] next.
     pub fn replay_events(
         &self,
         header: &Header,

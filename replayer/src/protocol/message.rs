@@ -98,6 +98,8 @@ pub struct Tally {
     pub latest_refusal: u64,
     /// The first event that was refused after injected faults had ended.
     pub refused_after_recovery: Option<u64>,
+    /// The first event that was refused while the system had memory to give.
+    pub unexplained_null: Option<u64>,
     /// How far the resident memory has risen since the candidate was bound.
     pub peak_bytes: u64,
     /// Since the first snapshot: how often a cycle got an address that it had not had before.

@@ -45,7 +45,7 @@ impl Default for Options {
         Self {
             timeout: Duration::from_secs(10),
             memory: lmatrace::physical_memory() / 4 * 3,
-            whole: 256 << 10,
+            whole: Self::WHOLE,
             ignored: Vec::new(),
             logs_calls: false,
             exploration: None,
@@ -59,6 +59,8 @@ impl Default for Options {
 }
 
 impl Options {
+    /// The default `whole`.
+    pub const WHOLE: u64 = 256 << 10;
     /// The `whole` at which nothing is sampled.
     pub const EVERY_BYTE: u64 = u64::MAX;
 

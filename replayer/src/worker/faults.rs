@@ -80,12 +80,16 @@ pub fn recover() -> io::Result<()> {
     address_limit::lift()
 }
 
-/// The lab cannot see a limit take effect, so it counts as having fired when a request is refused under it.
-pub fn note_refusal() {
+/// Is told of each request that the candidate has refused, and says whether the system may be the cause.
+pub fn explains_refusal(bytes: u64) -> bool {
+    // The lab cannot see a limit take effect, so it counts as having fired when a request is refused under it.
     if address_limit::is_set() {
         note_fired(LIMIT_BIT);
         super::shared().faults_fired.fetch_add(1, Relaxed);
     }
+    // An allocator may ask for far more than the request, and not every one asks through its imports.
+    let ample = bytes.saturating_mul(2).saturating_add(1 << 30);
+    super::ledger::take_refusal() || super::shared().faults_fired.load(Relaxed) > 0 || !address_limit::has_room(ample)
 }
 
 fn fails(site: Site) -> bool {

@@ -57,6 +57,11 @@ pub fn enter_child() {
     IS_CHILD.store(true, Relaxed);
 }
 
+/// Whether the system has refused this thread memory since the previous time that this was asked.
+pub fn take_refusal() -> bool {
+    WAS_REFUSED.take()
+}
+
 /// Makes a call that gives -1 if it fails, and has `enter` write down what it did. The lock is held throughout, or another
 /// thread could get the same addresses and enter them first.
 fn enter(call: impl FnOnce() -> isize, enter: impl FnOnce(&mut Ledger, Address)) -> isize {

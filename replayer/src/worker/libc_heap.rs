@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::ffi::{c_int, c_void};
 use std::io;
 use std::ops::{ControlFlow, Range};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 
@@ -18,6 +19,7 @@ type Address = *mut c_void;
 /// The addresses of the executable, and of the libraries that were there before any candidate.
 static MODULES: OnceLock<Vec<Range<usize>>> = OnceLock::new();
 static CANDIDATE: OnceLock<Candidate> = OnceLock::new();
+static HAS_STOPPED: AtomicBool = AtomicBool::new(false);
 /// For each block that was allocated through here: whether it is the candidate's.
 static OWNERS: Mutex<BTreeMap<usize, bool>> = Mutex::new(BTreeMap::new());
 
@@ -42,6 +44,12 @@ pub fn serve_from(candidate: &Candidate) {
     }
 }
 
+/// For a candidate that is about to be unloaded. Says whether the libraries have freed all of its blocks.
+pub fn stop_serving() -> bool {
+    HAS_STOPPED.store(true, Relaxed);
+    !OWNERS.lock().expect("a panic ends the worker").values().any(|&is_candidates| is_candidates)
+}
+
 fn replacement(name: &str) -> Option<*const ()> {
     Some(match name {
         "malloc" => malloc as _,
@@ -57,7 +65,9 @@ fn replacement(name: &str) -> Option<*const ()> {
 
 /// Whether the nearest caller outside the system's libraries is the candidate, or a library that came with it.
 fn is_for_candidate() -> bool {
-    let Some(modules) = MODULES.get().filter(|_| CANDIDATE.get().is_some()) else { return false };
+    let Some(modules) = MODULES.get().filter(|_| CANDIDATE.get().is_some() && !HAS_STOPPED.load(Relaxed)) else {
+        return false;
+    };
     let (mut has_left_lab, mut is_foreign) = (false, false);
     lma_sys::walk_stack(|address| {
         let module = modules.iter().position(|module| module.contains(&address));
@@ -71,8 +81,11 @@ fn is_for_candidate() -> bool {
 /// The function of this name that is to serve a call about `block`, which may be null, and whether it is the candidate's.
 fn choose<F: Copy>(name: &str, found: &OnceLock<Option<F>>, system: F, block: Address) -> (F, bool) {
     let owner = OWNERS.lock().expect("a panic ends the worker").remove(&block.addr());
-    // SAFETY: `F` is the type of C's function with this name.
-    let look_up = || unsafe { CANDIDATE.get()?.open().ok()?.symbol(name) };
+    // SAFETY: `F` is the type of C's function with this name, and the worker keeps the library open.
+    let look_up = || unsafe {
+        let mut library = CANDIDATE.get()?.open().ok()?;
+        (library.symbol(name), library.close()).0
+    };
     let is_idle = name == "free" && block.is_null();
     match owner.unwrap_or_else(|| !is_idle && is_for_candidate()).then(|| *found.get_or_init(look_up)).flatten() {
         Some(function) => {

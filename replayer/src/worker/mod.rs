@@ -8,6 +8,7 @@ mod checked;
 mod clock;
 mod collector;
 mod controlled;
+mod destructors;
 mod faults;
 mod instruments;
 mod jitter;
@@ -19,6 +20,7 @@ mod signals;
 mod spawner;
 mod threads;
 mod timer;
+mod unloading;
 
 use std::io;
 use std::ops::Range;
@@ -131,7 +133,7 @@ fn run(candidate: &Candidate, mut mode: Mode) -> io::Result<Tally> {
         executor.reserve(posted.cells)?;
         // SAFETY: the order describes what is in shared memory, and `execute` returns only when no thread uses it.
         scheduler.execute(unsafe { shared().view(posted) })?;
-        coverage.iter().filter(|_| is_last).for_each(Coverage::collect);
+        coverage.iter().filter(|_| is_last && !unloading::is_unloaded()).for_each(Coverage::collect);
         matches!(candidate.built_as, Variant::Sanitized(_)).then(sanitizer::await_report);
         if is_last {
             // Dropping the scheduler would let its threads run their destructors.

@@ -11,7 +11,7 @@ use lmatrace::{Concurrency, ThreadId};
 use rustix::thread::futex;
 
 use super::jitter::Jitter;
-use super::{Executor, Scheduler, give_up, instruments, own_task, spawn};
+use super::{Executor, Scheduler, destructors, give_up, instruments, own_task, spawn};
 use crate::protocol::batch::{NO_RUN, Role};
 use crate::protocol::shared::{Progress, View};
 
@@ -68,7 +68,8 @@ impl Scheduler for NativeScheduler {
                     let executor = self.runner.executor;
                     let concurrency = self.runner.concurrency;
                     let handle = spawn(move || {
-                        thread_main(Runner::new(executor, concurrency).unwrap_or_else(|cause| give_up(cause)), &batches)
+                        let runner = Runner::new(executor, concurrency).unwrap_or_else(|cause| give_up(cause));
+                        thread_main(runner, batches, None)
                     })?;
                     self.threads.insert(run.thread, Spawned { mailbox, handle });
                 }
@@ -85,20 +86,23 @@ impl Scheduler for NativeScheduler {
     }
 }
 
-fn thread_main(mut runner: Runner, batches: &Receiver<(View, u32)>) {
-    for (view, mut index) in batches {
-        instruments::acquired(&SETTLED);
-        while index != NO_RUN {
-            // Copied, since shared memory may take the next batch as soon as this run is over.
-            let run = view.runs[index as usize];
-            runner.play(view, index);
-            if run.exits {
-                view.progress[index as usize].mark(run.end as usize - 1, true);
-                return runner.executor.detach_thread();
-            }
-            finish(&view.progress[index as usize]);
-            index = run.next;
+/// Plays a thread's runs, from `next` or else from the next batch, until it exits or has to go on in a destructor.
+fn thread_main(mut runner: Runner, batches: Receiver<(View, u32)>, mut next: Option<(View, u32)>) {
+    while let Some((view, index)) = next.or_else(|| batches.recv().ok().inspect(|_| instruments::acquired(&SETTLED))) {
+        // Copied, since shared memory may take the next batch as soon as this run is over.
+        let (run, progress) = (view.runs[index as usize], &view.progress[index as usize]);
+        if run.destructor_round > destructors::round() {
+            runner.await_turn(view, index);
+            progress.mark(run.start as usize, true);
+            return destructors::defer(run.destructor_round, move || thread_main(runner, batches, Some((view, index))));
         }
+        runner.play(view, index);
+        if run.exits {
+            progress.mark(run.end as usize - 1, true);
+            return runner.executor.detach_thread();
+        }
+        finish(progress);
+        next = (run.next != NO_RUN).then_some((view, run.next));
     }
 }
 
@@ -111,7 +115,7 @@ impl Runner {
         Ok(Self { executor, concurrency, task, jitter })
     }
 
-    fn play(&mut self, view: View, index: u32) {
+    fn await_turn(&self, view: View, index: u32) {
         let (run, progress) = (&view.runs[index as usize], &view.progress[index as usize]);
         // On one processor, spinning only keeps the awaited thread from running.
         let spins = if self.concurrency == Concurrency::Serial { 0 } else { SPINS };
@@ -121,6 +125,11 @@ impl Runner {
         await_all(view, run.after_all, spins);
         progress.mark(run.start as usize, false);
         progress.task.store(self.task, Relaxed);
+    }
+
+    fn play(&mut self, view: View, index: u32) {
+        self.await_turn(view, index);
+        let (run, progress) = (&view.runs[index as usize], &view.progress[index as usize]);
         self.jitter.iter_mut().for_each(|jitter| jitter.aim(run.end - run.start));
         self.executor.execute(view, run.start as usize..run.end as usize, progress);
     }

@@ -2,9 +2,10 @@
 
 mod admission;
 mod misuse;
+mod pool;
+mod release;
 mod repetition;
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use lmatrace::{Checked, Concurrency, Event, Header, Op, ProcessId, Profile};
@@ -18,6 +19,7 @@ use crate::{Candidate, Kind, Observed, Options, Signature, Status, Verdict};
 use admission::Admission;
 use lma_oracle::growth::Cycle;
 use lma_sys::elf::{self, Import};
+pub use pool::Pool;
 use strum::IntoEnumIterator;
 
 const QUICK_TIMEOUT: Duration = Duration::from_millis(200);
@@ -37,6 +39,8 @@ pub struct Image {
     cycle: Option<Cycle>,
     /// Requests refused before the cycle's first round.
     refused_before_cycle: u64,
+    /// Kept only where the contract promises to give memory back.
+    resident_at_snapshot: Option<u64>,
 }
 
 /// One library of the candidate.
@@ -52,9 +56,6 @@ impl Build {
         Self { imports: imports.collect(), candidate }
     }
 }
-
-/// Idle supervisors of one build.
-pub type Pool = Mutex<Vec<Supervisor>>;
 
 pub struct Session<'a> {
     build: &'a Build,
@@ -114,8 +115,8 @@ impl Pass for Session<'_> {
 
     /// Checks what the process leaves live, as part of event `number`.
     fn finish(&mut self, image: &mut Image, number: u64) -> Result<(), Stop> {
-        let event = Event::new(image.compiler.main_thread(), Op::Checkpoint);
-        self.compile(image, &Checked { event, number, slot: 0, generation: 0, live_bytes: 0 })?;
+        self.await_release(image)?;
+        self.add_on_main(image, Op::Checkpoint, number)?;
         self.settle(image, true)?;
         Ok(self.release(image)?)
     }
@@ -123,6 +124,12 @@ impl Pass for Session<'_> {
     fn abandon(&mut self, image: &mut Image, mut stop: Stop) -> Stop {
         if let Stop::Found(finding) = &mut stop {
             finding.process = image.process;
+            // The code that crashed is gone, so the stack names nothing.
+            let is_late = image.admission.unloaded_at.is_some_and(|unload| finding.event.is_none_or(|it| it > unload));
+            if is_late && finding.kind == Kind::Crash && finding.seen.starts_with("SIGSEGV") {
+                finding.signature.place = Some("SIGSEGV:after_unload".into());
+                finding.expected = "no key destructor, handler or thread of a library runs once it is closed".into();
+            }
         }
         // A supervisor that fails here is dropped, and the reason to stop stays the first one.
         self.release(image).ok();
@@ -157,6 +164,12 @@ impl<'a> Session<'a> {
         events: impl Iterator<Item = Result<Checked, lmatrace::Error>>,
     ) -> Result<Observed, lmatrace::Error> {
         let header = self.header;
+        if let Some((name, value)) =
+            header.env.iter().find(|(name, value)| !self.build.candidate.has_option(name, value))
+        {
+            let reason = format!("the trace sets {name:?} to {value:?}, which the manifest's [vary] does not list");
+            return Ok(self.conclude(Some(Stop::Other(Status::Unsupported, reason))));
+        }
         let stop = images::dispatch(&mut self, header, events)?;
         let stop = match self.totals.abuse {
             Some(abuse) => Some(misuse::judge(stop, abuse, &self.build.candidate.contract)),
@@ -172,6 +185,12 @@ impl<'a> Session<'a> {
             self.submit(image, false)?;
         }
         Ok(())
+    }
+
+    /// Adds a step of the lab's own, as part of event `number`.
+    fn add_on_main(&mut self, image: &mut Image, op: Op, number: u64) -> Result<(), Stop> {
+        let event = Event::new(image.compiler.main_thread(), op);
+        self.compile(image, &Checked { event, number, slot: 0, generation: 0, live_bytes: 0 })
     }
 
     /// Hands the steps so far to the worker, which executes them while the next ones are compiled.
@@ -209,8 +228,7 @@ impl<'a> Session<'a> {
 
     fn start_worker(&self) -> std::io::Result<Supervisor> {
         let Build { candidate, imports } = self.build;
-        let idle = self.pool.lock().expect("nothing panics under it").pop();
-        let mut supervisor = idle.map_or_else(|| Supervisor::new(candidate), Ok)?;
+        let mut supervisor = self.pool.take(candidate, &self.header.env)?;
         let check = Check {
             options: self.options.clone(),
             seed: self.header.seed,
@@ -241,6 +259,9 @@ impl<'a> Session<'a> {
         self.totals.resident -= std::mem::take(&mut image.resident);
         supervisor.end()?;
         let is_watched = self.watches(Kind::NoRecovery);
+        let needs_cause = self.build.candidate.contract.null_needs_cause
+            && self.watches(Kind::NullWithoutCause)
+            && self.header.profile == Profile::Manual;
         let (verdict, tally) = (&mut self.run.verdict, supervisor.tally);
         self.totals.served += tally.served;
         verdict.refused += tally.refused;
@@ -256,6 +277,7 @@ impl<'a> Session<'a> {
         }
         verdict.refused_after_recovery =
             verdict.refused_after_recovery.or(tally.refused_after_recovery.filter(|_| is_watched));
+        verdict.unexplained_null = verdict.unexplained_null.or(tally.unexplained_null.filter(|_| needs_cause));
         verdict.collector_calls.append(&mut supervisor.collector_calls);
         self.totals.symbols = std::mem::take(&mut supervisor.symbols);
         let demanded = lma_candidate::Role::iter().filter(|&role| image.compiler.demands[role as usize]);
@@ -268,7 +290,7 @@ impl<'a> Session<'a> {
             supervisor.take_observations(&mut self.run);
             (self.run.coverage, self.run.peak_bytes) = (supervisor.take_coverage(), tally.peak_bytes);
         }
-        self.pool.lock().expect("nothing panics under it").push(supervisor);
+        self.pool.put_back(supervisor, &self.header.env);
         Ok(())
     }
 

@@ -5,7 +5,12 @@ use lmatrace::{Checked, Concurrency, Event, Op};
 use super::{Image, Session};
 use crate::host::supervisor::{Stop, Supervisor};
 use crate::{Finding, Kind};
+use lma_oracle::footprint::Footprint;
 use lma_oracle::growth::{self, Cycle, Growth, Proof, Trend};
+use lma_oracle::records::{self, Records};
+
+/// Longer than allocators wait before they give memory back.
+const LONG_IDLE: Op = Op::Idle { millis: 120_000 };
 
 impl Session<'_> {
     pub(super) fn follow_cycle(&mut self, image: &mut Image, checked: &Checked) -> Result<(), Stop> {
@@ -23,9 +28,10 @@ impl Session<'_> {
             }
             let worker = self.settle(image, false)?;
             worker.set_repeating(false);
-            self.run.heap_sizes.push(worker.heap_bytes());
+            self.run.heap_sizes.push(worker.heap_bytes()?);
             image.refused_before_cycle = worker.tally.refused;
             image.cycle = (!image.admission.is_starved()).then(|| Cycle::after(checked));
+            self.note_baseline(image)?;
         }
         Ok(())
     }
@@ -39,15 +45,17 @@ impl Session<'_> {
         }
         worker.set_repeating(true);
         let must_serve = self.watches(Kind::LostCapacity) && cycle.empties_heap() && worker.tally.refused == refused;
+        self.watch_records(image, cycle, snapshot)?;
+        let worker = self.settle(image, false)?;
         let cache_bytes = self.build.candidate.contract.cache_bytes;
         let mut growth =
-            Growth::new(cycle, cache_bytes, self.options.is_quick, worker.heap_bytes(), worker.tally.novel_addresses);
+            Growth::new(cycle, cache_bytes, self.options.is_quick, worker.heap_bytes()?, worker.tally.novel_addresses);
         loop {
-            let worker = self.run_rounds(image, cycle, growth.burst())?;
+            let worker = self.run_rounds(image, &cycle.events, growth.burst())?;
             if must_serve && worker.tally.refused > refused {
                 return Err(growth::lost_capacity(worker.tally.latest_refusal).into());
             }
-            match growth.observe(worker.heap_bytes(), worker.tally.novel_addresses) {
+            match growth.observe(worker.heap_bytes()?, worker.tally.novel_addresses) {
                 _ if !self.watches(Kind::Leak) => return Ok(()),
                 Trend::Level => break,
                 Trend::Rising => {}
@@ -61,6 +69,38 @@ impl Session<'_> {
         Ok(())
     }
 
+    fn watch_records(&mut self, image: &mut Image, cycle: &Cycle, snapshot: u64) -> Result<(), Stop> {
+        let Some(mut records) = Records::new(cycle, self.options.is_quick).filter(|_| self.watches(Kind::Leak)) else {
+            return Ok(());
+        };
+        while let Some(rounds) = records.next_stretch() {
+            records.observe(self.tidy_footprint_after(image, &cycle.events, rounds, snapshot)?);
+        }
+        let Some(suspicion) = records.suspicion() else { return Ok(()) };
+        let calls = records::without_lives(cycle);
+        let before = self.tidy_footprint_after(image, &calls, suspicion.rounds, snapshot)?;
+        let after = self.tidy_footprint_after(image, &calls, suspicion.rounds, snapshot)?;
+        match records.judge(suspicion, before, after).filter(|finding| !finding.is_among(&self.options.ignored)) {
+            Some(finding) => Err(Finding { event: Some(snapshot), ..finding }.into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Time passes before the last quarter of the rounds and after it, so that what waits for a timer does not count.
+    fn tidy_footprint_after(
+        &mut self,
+        image: &mut Image,
+        events: &[Checked],
+        rounds: u64,
+        snapshot: u64,
+    ) -> Result<Footprint, Stop> {
+        for part in [rounds - rounds / 4, rounds / 4] {
+            self.run_rounds(image, events, part)?;
+            [LONG_IDLE, Op::Maintain].into_iter().try_for_each(|op| self.add_on_main(image, op, snapshot))?;
+        }
+        self.settle(image, false)?.footprint()
+    }
+
     fn prove(
         &mut self,
         image: &mut Image,
@@ -70,18 +110,22 @@ impl Session<'_> {
         snapshot: u64,
     ) -> Result<Option<Finding>, Stop> {
         self.settle(image, false)?.hurry_clocks(true);
-        let event = Event::new(image.compiler.main_thread(), Op::Maintain);
         let mut tidy_size_after = |rounds| {
-            self.run_rounds(image, cycle, rounds)?;
-            self.compile(image, &Checked { event, number: snapshot, slot: 0, generation: 0, live_bytes: 0 })?;
-            Ok::<_, Stop>(self.settle(image, false)?.heap_bytes())
+            self.run_rounds(image, &cycle.events, rounds)?;
+            self.add_on_main(image, Op::Maintain, snapshot)?;
+            self.settle(image, false)?.heap_bytes()
         };
         let (before, after) = (tidy_size_after(proof.warm_up)?, tidy_size_after(proof.measured)?);
         self.settle(image, false)?.hurry_clocks(false);
         Ok(growth.judge(proof, before, after))
     }
 
-    fn run_rounds<'i>(&mut self, image: &'i mut Image, cycle: &Cycle, rounds: u64) -> Result<&'i mut Supervisor, Stop> {
+    pub(super) fn run_rounds<'i>(
+        &mut self,
+        image: &'i mut Image,
+        events: &[Checked],
+        rounds: u64,
+    ) -> Result<&'i mut Supervisor, Stop> {
         // Delays and checkpoints are not repeated, or a few events could take hours.
         let without_delay = |checked: &Checked| {
             let op = match checked.event.op {
@@ -96,7 +140,7 @@ impl Session<'_> {
             if self.options.must_stop() {
                 return Err(Stop::out_of_time());
             }
-            cycle.events.iter().try_for_each(|checked| self.compile(image, &without_delay(checked)))?;
+            events.iter().try_for_each(|checked| self.compile(image, &without_delay(checked)))?;
         }
         self.settle(image, false)
     }

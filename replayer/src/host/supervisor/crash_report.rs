@@ -56,7 +56,16 @@ impl Supervisor {
     fn located(&mut self, finding: Finding, activity: Option<Activity>, stacks: Vec<Stack>) -> Stop {
         let step = activity.map(|activity| (self.batch.steps[activity.step], self.batch.details[activity.step]));
         let has_object = |action| {
-            !matches!(action, Action::FreeNull | Action::CheckAll | Action::Maintain | Action::Nothing | Action::Fork)
+            !matches!(
+                action,
+                Action::FreeNull
+                    | Action::CheckAll
+                    | Action::Maintain
+                    | Action::Nothing
+                    | Action::Fork
+                    | Action::Idle
+                    | Action::Unload
+            )
         };
         self.with_output(Finding {
             event: step.map(|(_, detail)| detail.event),

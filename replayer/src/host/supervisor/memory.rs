@@ -27,13 +27,25 @@ impl HeapMeter {
     }
 }
 
+/// The same without the address space, and exact where the kernel's totals lag behind by many pages.
+pub fn resident_bytes(worker: &Process) -> Option<u64> {
+    let of = |map: &MemoryMap| {
+        (bytes(map, "Anonymous") + bytes(map, "Swap")).saturating_sub(bytes(map, "LazyFree"))
+            + candidates_shared_bytes(map)
+    };
+    Some(lma_sys::measured_mappings(worker)?.iter().map(of).sum())
+}
+
+fn bytes(map: &MemoryMap, field: &str) -> u64 {
+    map.extension.map.get(field).copied().unwrap_or(0)
+}
+
 /// The pages of a file or of shared memory that can be written, and that are not the lab's.
 fn candidates_shared_bytes(map: &MemoryMap) -> u64 {
     let is_labs = matches!(&map.pathname, MMapPath::Path(path) if path.to_string_lossy().starts_with(&format!("/memfd:{MAPPING_NAME}")));
-    let bytes = |field: &str| map.extension.map.get(field).copied().unwrap_or(0);
     if is_labs || !map.perms.contains(MMPermissions::WRITE) {
         0
     } else {
-        bytes("Rss").saturating_sub(bytes("Anonymous"))
+        bytes(map, "Rss").saturating_sub(bytes(map, "Anonymous"))
     }
 }

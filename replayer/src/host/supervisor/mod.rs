@@ -21,6 +21,7 @@ use crate::protocol::batch::{Action, Batch, Detail};
 use crate::protocol::message::{Job, Mode, Order, Report, Tally};
 use crate::{Access, Candidate, Census, Finding, Observation, Observed, Options, Status};
 use lma_candidate::{Detector, Variant};
+use lma_oracle::footprint::Footprint;
 use lma_oracle::graph::LoggedCall;
 use memory::HeapMeter;
 use spawner::Spawner;
@@ -253,8 +254,21 @@ impl Supervisor {
     }
 
     /// What the candidate's heap takes, give or take a constant.
-    pub fn heap_bytes(&mut self) -> u64 {
-        self.process().and_then(|worker| self.meter.read(&worker)).unwrap_or(0)
+    pub fn heap_bytes(&mut self) -> Result<u64, Stop> {
+        self.process().and_then(|worker| self.meter.read(&worker)).ok_or_else(|| self.unreadable())
+    }
+
+    pub fn footprint(&mut self) -> Result<Footprint, Stop> {
+        let resident =
+            self.process().and_then(|worker| memory::resident_bytes(&worker)).ok_or_else(|| self.unreadable())?;
+        Ok(Footprint { resident, mapped: self.spawner.shared().mapped_bytes.load(Relaxed) })
+    }
+
+    /// For a worker whose memory cannot be read between batches. One more batch shows whether it has crashed.
+    fn unreadable(&mut self) -> Stop {
+        self.batch = Batch { cells: self.batch.cells, ..Batch::default() };
+        let outcome = self.execute(false).map_err(Stop::from).and_then(|()| self.wait());
+        outcome.err().unwrap_or_else(|| io::Error::other("it cannot read its worker's memory in /proc").into())
     }
 
     /// What a timed worker wrote down for each step of its latest batch.

@@ -75,6 +75,10 @@ thread_local! {
 }
 
 fn with_heaps<T>(action: impl FnOnce(&mut HashMap<HeapId, OpenHeap>) -> Option<T>) -> Option<T> {
+    // A thread that first came here from a key destructor would register a destructor that never runs, and so leak.
+    if worker::destructors::round() > 0 {
+        return None;
+    }
     HEAPS.try_with(|heaps| action(&mut heaps.borrow_mut())).ok().flatten()
 }
 

@@ -2,16 +2,26 @@
 
 use std::time::Duration;
 
+use lma_oracle::heap::Block;
+
 use super::steps::Interpreter;
 use crate::protocol::message::Report;
-use crate::worker;
+use crate::worker::{self, clock, controlled, unloading};
 
 impl Interpreter<'_> {
     pub(super) fn idle(&self, duration: Duration) {
-        worker::clock::advance(duration)
+        if !controlled::advance_clock(duration) {
+            clock::advance(duration);
+        }
     }
 
     pub(super) fn unload(&self) {
-        worker::conclude(&Report::Unsupported("unloading cannot be replayed".into()))
+        // The allocator may unmap the blocks that are still live, so this is the last look at them.
+        for cell in self.cells {
+            self.check(cell);
+            Block::take(cell);
+        }
+        self.in_call(|| unloading::unload(&self.checker.candidate))
+            .unwrap_or_else(|cause| worker::conclude(&Report::Unsupported(cause)));
     }
 }

@@ -42,6 +42,7 @@ struct Seen {
     /// Faults have fired and ended.
     has_recovered: AtomicBool,
     refused_after_recovery: OnceLock<u64>,
+    unexplained_null: OnceLock<u64>,
     /// Made at the first snapshot.
     novelty: OnceLock<Novelty>,
 }
@@ -72,12 +73,15 @@ fn peak_resident_bytes() -> u64 {
 impl Executor for Checker {
     fn attach_thread(&self) {
         // Otherwise the first step does that, once the allocator has its region.
-        if self.heap.has_started() {
+        if self.heap.has_started() && !super::unloading::is_unloaded() {
             self.heap.notify(Role::ThreadInit);
         }
     }
 
     fn detach_thread(&self) {
+        if super::unloading::is_unloaded() {
+            return;
+        }
         if self.described.default_heap == DefaultHeap::OfThread {
             let is_left = self.heap.default_heap() == 0 || self.candidate.description.first(Does::HeapDelete).is_none();
             self.described.abandoned.fetch_add(is_left.into(), Relaxed);
@@ -109,6 +113,7 @@ impl Executor for Checker {
             sampled: self.seen.sampled.load(Relaxed),
             latest_refusal: self.seen.latest_refusal.load(Relaxed),
             refused_after_recovery: self.seen.refused_after_recovery.get().copied(),
+            unexplained_null: self.seen.unexplained_null.get().copied(),
             peak_bytes: peak_resident_bytes().saturating_sub(self.resident_at_start),
             novel_addresses: self.seen.novelty.get().map_or(0, Novelty::count),
             abandoned: self.described.abandoned.load(Relaxed),

@@ -446,7 +446,7 @@ impl<'a> Interpreter<'a> {
         block.fill(self.depth);
     }
 
-    fn check(&self, cell: &Cell) {
+    pub(super) fn check(&self, cell: &Cell) {
         Block::load(cell).inspect(|block| self.expect_contents(block, block.usable, Kind::Corruption));
     }
 
@@ -472,7 +472,10 @@ impl<'a> Interpreter<'a> {
         if !step.failed && step.size > 0 {
             self.checker.seen.refused.fetch_add(1, Relaxed);
             self.checker.seen.latest_refusal.store(self.detail().event, Relaxed);
-            worker::faults::note_refusal();
+            // The rounds of a cycle are no part of the trace, which could then not explain a full heap.
+            if !worker::faults::explains_refusal(step.size) && self.checker.seen.novelty.get().is_none() {
+                self.checker.seen.unexplained_null.get_or_init(|| self.detail().event);
+            }
             if self.checker.seen.has_recovered.load(Relaxed) && step.size <= MODEST_BYTES {
                 self.checker.seen.refused_after_recovery.get_or_init(|| self.detail().event);
             }

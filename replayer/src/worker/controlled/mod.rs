@@ -11,25 +11,32 @@ mod run_queue;
 mod strategy;
 mod threads;
 
-use std::ffi::c_void;
 use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use lmatrace::ThreadId;
+use lmatrace::{DESTRUCTOR_ROUNDS, ThreadId};
 
-use super::{Executor, Scheduler, own_task};
+use super::unloading::is_unloaded;
+use super::{Executor, Scheduler, destructors, own_task};
 use crate::Exploration;
 use crate::protocol::shared::View;
 use lma_sys::Library;
 pub use points::{STUCK_CHILD, enter_child};
 
-/// The executor, and the key whose destructor tells that a thread is about to be gone.
-static SETUP: OnceLock<(&dyn Executor, libc::pthread_key_t)> = OnceLock::new();
+type AdvanceClock = extern "C" fn(nanos: i64);
 
-fn setup() -> (&'static dyn Executor, libc::pthread_key_t) {
-    *SETUP.get().expect("set by Controlled::new")
+static SETUP: OnceLock<(&dyn Executor, AdvanceClock)> = OnceLock::new();
+
+fn executor() -> &'static dyn Executor {
+    SETUP.get().expect("set by Controlled::new").0
+}
+
+/// Moves the simulated clock on. Returns false if the candidate runs under another scheduler, and so has none.
+pub fn advance_clock(duration: Duration) -> bool {
+    SETUP.get().filter(|_| !is_unloaded()).map(|(_, advance)| advance(duration.as_nanos() as i64)).is_some()
 }
 
 pub struct Controlled {
@@ -43,15 +50,14 @@ impl Controlled {
         library: &mut Library,
         exploration: Option<Exploration>,
     ) -> io::Result<Self> {
-        let mut exit_key = 0;
-        // SAFETY: the symbols have these types in runtime/schedule/hook.c, and no thread is under control yet.
+        // SAFETY: the symbols have these types in runtime/schedule/, and no thread is under control yet.
         let (has_own_threads, has_point_numbers) = unsafe {
-            libc::pthread_key_create(&mut exit_key, Some(on_exit));
+            let advance_clock = library.required("lma_schedule_advance").map_err(io::Error::other)?;
+            SETUP.get_or_init(|| (executor, advance_clock));
             *library.required::<*mut points::Hook>("lma_schedule_hook").map_err(io::Error::other)? = points::hook;
             let has_own_threads = library.required("lma_schedule_has_own_threads").map_err(io::Error::other)?;
             (has_own_threads, library.required("lma_schedule_has_point_numbers").map_err(io::Error::other)?)
         };
-        SETUP.get_or_init(|| (executor, exit_key));
         points::configure(exploration);
         executor.attach_thread();
         Ok(Self { has_own_threads, has_point_numbers })
@@ -60,7 +66,9 @@ impl Controlled {
 
 impl Scheduler for Controlled {
     fn execute(&mut self, view: View) -> io::Result<()> {
-        if view.runs.iter().any(|run| run.preemption.is_some_and(|preemption| preemption.location.is_none())) {
+        if !is_unloaded()
+            && view.runs.iter().any(|run| run.preemption.is_some_and(|preemption| preemption.location.is_none()))
+        {
             self.has_point_numbers.store(1, Relaxed);
         }
         if !view.runs.is_empty() {
@@ -70,38 +78,41 @@ impl Scheduler for Controlled {
     }
 }
 
-/// Plays a thread's runs. It returns when the thread exits or, on the main thread, when the batch is over.
+/// Plays a thread's runs. It returns when the thread exits or has to go on in a destructor and, on the main thread, when
+/// the batch is over.
 fn play(me: ThreadId, mut is_attached: bool) {
-    let (task, (executor, exit_key)) = (own_task(), setup());
+    let task = own_task();
     while let Some((view, index)) = threads::await_turn(me) {
         let (run, progress) = (view.runs[index as usize], &view.progress[index as usize]);
         progress.mark(run.start as usize, true);
         progress.task.store(task, Relaxed);
         points::begin(view, &run);
         if !std::mem::replace(&mut is_attached, true) {
-            executor.attach_thread();
+            executor().attach_thread();
         }
-        executor.execute(view, run.start as usize..run.end as usize, progress);
+        executor().execute(view, run.start as usize..run.end as usize, progress);
+        // The candidate's own destructors run as part of this event, and so under control.
         if run.exits {
             progress.mark(run.start as usize, true);
-            executor.detach_thread();
-            // SAFETY: the key exists. The value counts the rounds of destructors.
-            unsafe { libc::pthread_setspecific(exit_key, std::ptr::without_provenance(1)) };
-            return;
+            executor().detach_thread();
+            let leave = || points::end().into_iter().for_each(threads::leave);
+            return if destructors::round() < DESTRUCTOR_ROUNDS {
+                destructors::defer(DESTRUCTOR_ROUNDS, leave)
+            } else {
+                leave()
+            };
+        } else if run.destructor_round > destructors::round() {
+            progress.mark(run.start as usize, true);
+            return destructors::defer(run.destructor_round, move || {
+                finish(me);
+                play(me, true);
+            });
         }
-        points::end();
-        threads::with_queue(|queue| queue.finish(me));
+        finish(me);
     }
 }
 
-/// A destructor of thread-local data. It registers itself again until the last round, so that the thread stays under
-/// control while the candidate's own destructors run.
-unsafe extern "C" fn on_exit(round: *mut c_void) {
-    const DESTRUCTOR_ROUNDS: usize = 4;
-    if round.addr() < DESTRUCTOR_ROUNDS {
-        // SAFETY: as in `play`.
-        unsafe { libc::pthread_setspecific(setup().1, round.wrapping_byte_add(1)) };
-    } else if let Some(me) = points::end() {
-        threads::leave(me);
-    }
+fn finish(me: ThreadId) {
+    points::end();
+    threads::with_queue(|queue| queue.finish(me));
 }

@@ -45,7 +45,7 @@ pub fn with_queue<T>(action: impl FnOnce(&mut RunQueue) -> T) -> T {
 
 /// Whether the candidate has started threads of its own, which run freely.
 pub fn has_own_threads() -> bool {
-    THREADS.get().is_some_and(|(_, ask)| ask() != 0)
+    !crate::worker::unloading::is_unloaded() && THREADS.get().is_some_and(|(_, ask)| ask() != 0)
 }
 
 pub fn note_progress() {

@@ -1,0 +1,176 @@
+//! An allocator's whole life: idle time, thread exit, unloading, large heaps, and its options.
+
+mod lab;
+
+use lab::Lab;
+use serde_json::Value;
+
+const PROMISES: &str = "unload = true\nreturns_memory_within = '200ms'";
+const VARY: &str = "[vary]\nLIFE_ARENAS = ['1', '2']\nLIFE_MODE = ['slow', 'fast #1']\nLIFE_OTHER = ['x']";
+
+const HEAPS: &str = "[[function]]\nname = 'life_new_arena'\ndoes = 'heap_new'\nargs = []\n\
+    [[function]]\nname = 'life_end_arena'\ndoes = 'heap_delete'\nargs = ['heap']\n\
+    [[function]]\nname = 'life_from_arena'\ndoes = 'alloc'\nargs = ['heap', 'size']";
+
+fn lab_with(defect: &str, contract: &str, trace: &str) -> Lab {
+    let lab = Lab::new();
+    lab.manifest("it.toml", "long_lived.c", defect, &format!("prefix = 'life_'\n[contract]\n{contract}"));
+    lab.trace("it.txt", trace);
+    lab
+}
+
+fn replay(defect: &str, contract: &str, trace: &str) -> Value {
+    lab_with(defect, contract, trace).run("replay it.txt -a it.toml --json").json()
+}
+
+fn each(numbers: impl Iterator<Item = u32>, line: impl Fn(u32) -> String) -> String {
+    numbers.map(|number| line(number) + ";").collect()
+}
+
+fn wave(width: u32) -> String {
+    let work = each(1..=width, |id| format!("t{id} attach; t{id} alloc o{id} size=8; t{id} free o{id}"));
+    format!("concurrency serial; snapshot; {work} {} snapshot", each(1..=width, |id| format!("t{id} detach")))
+}
+
+fn freed_heap(ending: &str) -> String {
+    let (allocs, frees) =
+        (each(1..=200, |id| format!("alloc o{id} size=250000")), each(1..=200, |id| format!("free o{id}")));
+    format!("alloc o1 size=8; free o1; snapshot; {allocs} {frees} {ending}")
+}
+
+/// The sound allocator passes, the defect is found, and the finding's program tells the two apart.
+fn assert_found(defect: &str, contract: &str, trace: &str, signature: &str) {
+    let sound = replay("", contract, trace);
+    assert_eq!(sound["status"], "PASS", "{defect}: {sound:#}");
+    let lab = lab_with(defect, contract, trace);
+    let found = lab.run("minimize it.txt -a it.toml -o same.txt --time 0s --json").json();
+    assert!(found["signature"].as_str().is_some_and(|it| it.starts_with(signature)), "{defect}: {found:#}");
+    assert_eq!([defect, ""].map(|defect| lab.reproduce(&found["reproducer"], defect)), [1, 0], "{defect}");
+}
+
+#[test]
+fn idle_time_passes_on_the_allocators_clock_under_every_scheduler() {
+    let trace = |schedule, millis| {
+        format!(
+            "concurrency {schedule}; alloc o1 size=9000; t1 free o1 after=t0; idle millis={millis}; alloc o2 size=8"
+        )
+    };
+    for schedule in ["free", "controlled"] {
+        assert_found("overdue_purge", "", &trace(schedule, 3_600_000), "crash:SIGABRT");
+    }
+    assert_eq!(replay("overdue_purge", "", &trace("controlled", 50_000))["status"], "PASS");
+}
+
+#[test]
+fn a_call_comes_from_exactly_the_round_of_destructors_that_the_trace_names() {
+    let trace = |schedule, round| {
+        format!(
+            "concurrency {schedule}; attach; t1 alloc o1 size=8; t1 destructor round={round}; t1 free o1; t1 detach"
+        )
+    };
+    for (schedule, round, own) in ["free", "controlled"]
+        .into_iter()
+        .flat_map(|schedule| (1..=4).flat_map(move |round| [round, round % 4 + 1].map(|own| (schedule, round, own))))
+    {
+        let status = &replay(&format!("round_{own}"), "", &trace(schedule, round))["status"];
+        assert_eq!(status, if own == round { "CRASH" } else { "PASS" }, "{schedule}, {round}, {own}");
+    }
+    assert_found("round_4", "", &trace("serial", 4), "crash:SIGABRT");
+}
+
+#[test]
+fn a_thread_may_exit_after_the_library_is_closed() {
+    for schedule in ["free", "controlled"] {
+        let trace = format!("concurrency {schedule}; attach; t1 alloc o1 size=9000; unload; t1 detach");
+        assert_found("keeps_key", PROMISES, &trace, "crash:SIGSEGV:after_unload");
+    }
+}
+
+#[test]
+fn what_the_contract_does_not_promise_is_not_asked() {
+    for (defect, contract, trace, status) in [
+        ("keeps_key", "", "attach; t1 alloc o1 size=8; unload; t1 detach", "UNSUPPORTED"),
+        ("round_2", "destructor_rounds = 1", "attach; t1 destructor round=2; t1 alloc o1 size=8", "UNSUPPORTED"),
+        ("", "", "attach; t1 destructor round=4; t1 alloc o1 size=8", "UNSUPPORTED"),
+        ("never_purges", "", &freed_heap("idle millis=1"), "PASS"),
+        ("never_purges", "returns_memory_within = '1s'\ncache_bytes = 60000000", &freed_heap("idle millis=1"), "PASS"),
+        ("null_for_a_size", "null_needs_cause = false", "alloc o1 size=8; alloc o2 size=6000", "PASS"),
+    ] {
+        assert_eq!(replay(defect, contract, trace)["status"], status, "{defect}, {contract}");
+    }
+}
+
+#[test]
+fn memory_must_go_back_in_the_promised_time() {
+    assert_found("never_purges", PROMISES, &freed_heap("idle millis=1"), "memory_kept");
+    // The allocator's delay is 100 ms. Its clock runs on in real time too, so it is only the longer promise that is sure.
+    assert_eq!(replay("", "returns_memory_within = '1h'", &freed_heap("idle millis=1"))["status"], "PASS");
+    assert_eq!(replay("never_purges", "returns_memory_within = '1h'", &freed_heap("idle millis=1"))["status"], "FAIL");
+}
+
+#[test]
+fn records_that_leak_with_each_thread_are_told_from_a_cache_and_a_quarantine() {
+    assert_found("leaks_records", "", &wave(1), "leak:records");
+    assert_found("leaks_address_space", "", &wave(32), "leak:records");
+    assert_eq!(replay("leaks_address_space", "", &wave(24))["status"], "PASS");
+    assert_eq!(replay("quarantine", "", &wave(1))["status"], "PASS");
+}
+
+#[test]
+fn null_is_a_fault_only_where_there_is_room() {
+    let many = |size| each(1..=60, |id| format!("alloc o{id} size={size}"));
+    assert_found("null_now_and_then", "", &many(8), "null_without_cause");
+    assert_found("null_for_a_size", "", "alloc o1 size=8; alloc o2 size=6000", "null_without_cause");
+    let holes =
+        format!("{} {} alloc o99 size=500000", many(16_000), each((1..=60).step_by(2), |id| format!("free o{id}")));
+    for (defect, trace) in [
+        ("bounded", many(100_000)),
+        ("bounded", holes),
+        ("bounded", "alloc o1 size=8; alloc o2 size=2000000".into()),
+        ("", "alloc o1 size=8; fault site=mmap; alloc o2 size=9000".into()),
+        ("", "alloc o1 size=8; alloc o2 size=100000000000000".into()),
+    ] {
+        let verdict = replay(defect, "", &trace);
+        assert!(verdict["status"] == "PASS" && verdict["refused"] != 0, "{trace}: {verdict:#}");
+    }
+}
+
+#[test]
+fn a_trace_sets_only_the_options_that_the_manifest_lists() {
+    let trace = |options: &str| format!("{options}; alloc o1 size=9000");
+    assert_found("needs_options", VARY, &trace("env LIFE_ARENAS=2; env LIFE_MODE=fast%20%231"), "crash:SIGABRT");
+    for options in ["env LD_PRELOAD=libm.so.6", "env LIFE_ARENAS=3", "env DEFECT=needs_options"] {
+        let verdict = replay("", VARY, &trace(options));
+        assert!(verdict["status"] == "UNSUPPORTED" && verdict["reason"].to_string().contains("[vary]"), "{verdict:#}");
+    }
+}
+
+fn search(lab: &Lab) -> Value {
+    let found = lab.run("fuzz -a it.toml --time 10m --seed 1 --jobs 1 --no-faults --max-findings 1 --json").json();
+    found["findings"][0].clone()
+}
+
+#[test]
+fn a_finding_keeps_only_the_options_that_it_needs() {
+    let lab = lab_with("needs_options", VARY, "");
+    let trace = lab.read(search(&lab)["trace"].as_str().unwrap());
+    let options: Vec<_> = trace.lines().filter(|line| line.starts_with("env ")).collect();
+    assert_eq!(options, ["env LIFE_ARENAS=2", "env LIFE_MODE=fast%20%231"]);
+}
+
+#[test]
+fn a_search_reaches_each_part_of_an_allocators_life() {
+    for (defect, event) in [("overdue_purge", "idle"), ("round_4", "destructor round=4"), ("keeps_key", "unload")] {
+        let lab = lab_with(defect, "unload = true", "");
+        let finding = search(&lab);
+        assert!(lab.read(finding["trace"].as_str().unwrap()).contains(event), "{defect}: {finding:#}");
+    }
+}
+
+#[test]
+fn a_search_finds_a_record_that_leaks_with_each_heap() {
+    let lab = lab_with("leaks_heaps", &format!("threads = false\n{HEAPS}"), "");
+    let finding = search(&lab);
+    assert_eq!(finding["signature"], "leak:records", "{finding:#}");
+    assert_eq!(["leaks_heaps", ""].map(|defect| lab.reproduce(&finding["reproducer"], defect)), [1, 0]);
+}
