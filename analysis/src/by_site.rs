@@ -1,7 +1,7 @@
 //! A whole trace's profile with the frames of its sites, which outlives the reader.
 
 use foldhash::HashMap;
-use lmatrace::{Checked, Error, Mark, Origin, Reader, SiteId, StackFrame, Summary};
+use lmatrace::{Checked, Error, Mark, Op, Origin, ProcessId, Reader, SiteId, StackFrame, Summary};
 
 use crate::profile::{Profile, Usage};
 
@@ -28,11 +28,6 @@ pub(crate) struct Site {
 pub(crate) trait Observer {
     fn mark(&mut self, _mark: &Mark) {}
 
-    /// Whether the event is accounted at all.
-    fn wants(&self, _checked: &Checked) -> bool {
-        true
-    }
-
     /// The profile includes the event.
     fn event(&mut self, _checked: &Checked, _profile: &Profile) {}
 }
@@ -46,12 +41,47 @@ impl BySite {
             observer.mark(mark);
             Ok(())
         })? {
-            if observer.wants(&checked) {
-                profile.push(&checked, trace.streams());
-                observer.event(&checked, &profile);
+            profile.push(&checked, trace.streams());
+            observer.event(&checked, &profile);
+        }
+        Self::of(&profile, trace)
+    }
+
+    /// For the process with this number, or else the one with most live bytes at its peak. Also gives its number.
+    pub fn of_one_process(
+        mut trace: Reader<'_>,
+        wanted: Option<ProcessId>,
+    ) -> Result<Option<(ProcessId, Self)>, Error> {
+        let (mut running, mut current) = (HashMap::default(), (0, Profile::default()));
+        let mut largest: Option<(ProcessId, Profile)> = None;
+        let mut end = |ended: (ProcessId, Profile)| {
+            let rank = |(_, profile): &(_, Profile)| (profile.total().most_bytes, profile.total().allocated.blocks);
+            if rank(&ended).1 > 0.0 && largest.as_ref().is_none_or(|largest| rank(&ended) > rank(largest)) {
+                largest = Some(ended);
+            }
+        };
+        while let Some(checked) = trace.read()? {
+            let process = checked.event.process;
+            if wanted.is_some_and(|wanted| wanted != process) {
+                continue;
+            }
+            if process != current.0 {
+                let entered = (process, running.remove(&process).unwrap_or_default());
+                running.extend(
+                    Some(std::mem::replace(&mut current, entered)).filter(|it| it.1.total() != Usage::default()),
+                );
+            }
+            current.1.push(&checked, trace.streams());
+            if checked.event.op == Op::End {
+                end((process, std::mem::take(&mut current.1)));
             }
         }
+        running.into_iter().chain([current]).for_each(end);
+        largest.map(|(process, profile)| Ok((process, Self::of(&profile, trace)?))).transpose()
+    }
 
+    /// `trace` has been read to its end.
+    fn of(profile: &Profile, trace: Reader<'_>) -> Result<Self, Error> {
         let unknown = StackFrame::new(NO_SITE, "", 0);
         // The reader holds each frame once, so its address stands for its texts.
         let (mut frames, mut indices) = (Vec::new(), HashMap::<*const StackFrame, u32>::default());

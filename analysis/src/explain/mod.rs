@@ -20,9 +20,9 @@ use foldhash::HashSet;
 use lma_replayer::candidate::{self, registry};
 use lma_replayer::measure::{Benchmark, Extent, MemoryPlan};
 use lma_replayer::{Candidate, Options, Verdict};
-use lmatrace::{Checked, ProcessId, ProcessSummary, Reader, Summary};
+use lmatrace::{ProcessId, ProcessSummary, Reader, Summary};
 
-use crate::by_site::{BySite, Observer};
+use crate::by_site::BySite;
 use crate::compare::{Entry, baseline};
 use crate::extent;
 use crate::program::Program;
@@ -33,8 +33,10 @@ use remedies::Trials;
 pub use result::*;
 use sites::Culprits;
 
-/// Each reading visits every live block. There are as many readings as take this many visits, and one for each call.
-const VISITS: u64 = 30_000_000;
+/// Each reading visits every live block. There are as many readings as take this many visits, and one more for
+/// this many calls.
+const VISITS: u64 = 20_000_000;
+const CALLS_PER_VISIT: u64 = 4;
 const FEWEST_STEPS: u64 = 8;
 const MOST_STEPS: u64 = 100;
 /// A step of the plan can give a reading by time, one by calls and a part of one for a peak.
@@ -69,24 +71,23 @@ pub struct Request<'a> {
     pub progress: &'a (dyn Fn(&str) + Sync),
 }
 
-/// Accounts one process, or all.
-struct Only(Option<ProcessId>);
-
-impl Observer for Only {
-    fn wants(&self, checked: &Checked) -> bool {
-        self.0.is_none_or(|process| process == checked.event.process)
-    }
-}
-
 /// Also gives the totals of the trace.
 pub fn explain(request: &Request<'_>) -> Result<(Explanation, Summary), Error> {
     let Request { trace, options, progress, .. } = request;
     progress("reading the trace");
-    let profile = |process| BySite::read(Reader::open(trace)?, &mut Only(process));
-    let (workload, whole) = rayon::join(|| Workload::of(Reader::open(trace)?), || profile(None));
+    let profile = || BySite::of_one_process(Reader::open(trace)?, request.process);
+    let (workload, profile) = rayon::join(|| Workload::of(Reader::open(trace)?), profile);
     let workload = workload?;
-    let process = choose_process(&workload, request.process)?;
-    let profile = if workload.work.len() == 1 { whole? } else { profile(Some(process.process))? };
+    if workload.is_collector {
+        return Err(Error::BadInput("it is a collector's trace; `lma-lab graph` shows what is alive in one".into()));
+    }
+    let (process, profile) = profile?.ok_or_else(|| {
+        Error::BadInput(match request.process {
+            Some(id) => format!("it has no process {id} that allocates; `lma-lab info` lists its processes"),
+            None => "there is no allocation to explain".into(),
+        })
+    })?;
+    let process = workload.summary.processes.iter().find(|it| it.process == process).expect("both have read the trace");
     let mut caveats = Vec::from_iter(other_processes(&workload, process));
     let (candidate, others, is_own) = allocators(request, &workload, process, &mut caveats)?;
 
@@ -96,7 +97,8 @@ pub fn explain(request: &Request<'_>) -> Result<(Explanation, Summary), Error> {
         ..extent::of(&workload, extent::fill_limit(&workload, resident, options.memory))
     };
     let objects = workload.peak_objects[&process.process].max(1);
-    let steps = ((VISITS + process.calls) / objects / READINGS_PER_STEP).clamp(FEWEST_STEPS, MOST_STEPS) as u32;
+    let steps = ((VISITS + process.calls / CALLS_PER_VISIT) / objects / READINGS_PER_STEP)
+        .clamp(FEWEST_STEPS, MOST_STEPS) as u32;
     let plan = MemoryPlan { steps, maintains: true, ..extent::following(process, Duration::ZERO) };
     progress(&format!("replaying on {}", candidate.name));
     let (mut readings, after_maintain) = survey(request, &candidate, &extent, plan, workload.summary.sample_bytes)?;
@@ -173,23 +175,11 @@ pub fn explain(request: &Request<'_>) -> Result<(Explanation, Summary), Error> {
     Ok((explanation, workload.summary))
 }
 
-fn choose_process(workload: &Workload, wanted: Option<ProcessId>) -> Result<&ProcessSummary, Error> {
-    if workload.is_collector {
-        return Err(Error::BadInput("it is a collector's trace; `lma-lab graph` shows what is alive in one".into()));
-    }
-    let mut processes = workload.summary.processes.iter().filter(|process| process.calls > 0);
-    match wanted {
-        _ if workload.summary.calls == 0 => Err(Error::BadInput("there is no allocator call to explain".into())),
-        None => Ok(workload.largest_process()),
-        Some(id) => processes.find(|process| process.process == id).ok_or_else(|| {
-            Error::BadInput(format!("it has no process {id} that makes calls; `lma-lab info` lists its processes"))
-        }),
-    }
-}
-
 fn other_processes(workload: &Workload, chosen: &ProcessSummary) -> Option<String> {
     let others = workload.summary.processes.iter().filter(|it| it.calls > 0 && it.process != chosen.process);
-    let next = others.clone().max_by_key(|process| process.peak_live_bytes)?;
+    // Shells and other helpers are not worth a word.
+    let next = others.clone().max_by_key(|process| process.peak_live_bytes);
+    let next = next.filter(|next| next.peak_live_bytes >= chosen.peak_live_bytes / 20)?;
     Some(format!(
         "this is process {} ({}), one of {}. The largest other one has {} live at its peak; `--process {}` explains it",
         chosen.process,

@@ -125,7 +125,8 @@ impl Trials<'_> {
 
     /// The leanest of the other allocators, and where to look further.
     pub fn other_allocators(&self) -> Result<Vec<Remedy>, Error> {
-        if !self.helps(self.parts.live_bytes) {
+        // Every allocator has some overhead, so another can save only a part of this one's.
+        if !self.helps(self.parts.live_bytes.midpoint(self.parts.resident_bytes)) {
             return Ok(Vec::new());
         }
         let others = if self.plan.calls <= MOST_CALLS_FOR_OTHERS { self.others } else { &[] };
