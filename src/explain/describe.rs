@@ -1,8 +1,10 @@
 //! An explanation as text for the terminal.
 
+use std::collections::BTreeMap;
+
 use lma_analysis::explain::{Explanation, Focus, Parts, Point, Site};
 use lma_analysis::printable;
-use lma_analysis::profile::SHORT_LIFE;
+use lma_analysis::profile::{Amount, SHORT_LIFE};
 use lma_analysis::units::{bytes, count, seconds};
 
 use crate::terminal;
@@ -11,6 +13,8 @@ const COLUMNS: usize = 40;
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const MOST_FRAMES: usize = 8;
 const MOST_SITES: usize = 5;
+/// A site that holds less than this share of the peak is left to the report.
+const LEAST_SHARE: f64 = 0.002;
 const LONGEST_NAME: usize = 70;
 /// Fewer short-lived blocks or repeated reallocations than this cost nothing worth a table.
 const FEWEST_CALLS: f64 = 1000.0;
@@ -76,48 +80,36 @@ fn parts(Explanation { allocator, peak, end, timeline, .. }: &Explanation) -> St
     terminal::table(&[allocator, &format!("over {length}"), "peak", "end"], 2, PARTS.map(row))
 }
 
-fn site_tables(Explanation { sites, focus, is_sampled, .. }: &Explanation) -> [Option<String>; 3] {
-    let table =
-        |title: &str, head: &[&str], weight: &dyn Fn(&Site) -> f64, least: f64, row: &dyn Fn(&Site) -> Vec<String>| {
-            let mut top: Vec<_> = sites.iter().filter(|site| weight(site) >= least).collect();
-            top.sort_by(|one, other| weight(other).total_cmp(&weight(one)));
-            let rows = top.iter().take(MOST_SITES).map(|site| [vec![label(site)], row(site)].concat());
-            let title = if *is_sampled { format!("{title} (estimated)") } else { title.into() };
-            (!top.is_empty()).then(|| terminal::table(&[&[&*title], head].concat(), 1, rows))
-        };
+/// The labels that come first by `rank`, if that reaches `least`, with the sums of their two figures.
+/// Stacks with one label are one row.
+fn top(sites: &[Site], figures: impl Fn(&Site) -> [f64; 2], rank: fn([f64; 2]) -> f64, least: f64) -> Vec<(String, [f64; 2])> {
+    let mut sums = BTreeMap::<String, [f64; 2]>::new();
+    for (site, [first, second]) in sites.iter().map(|site| (site, figures(site))).filter(|it| rank(it.1) > 0.0) {
+        let sum = sums.entry(label(site)).or_default();
+        *sum = [sum[0] + first, sum[1] + second];
+    }
+    let mut rows: Vec<_> = sums.into_iter().filter(|row| rank(row.1) >= least).collect();
+    rows.sort_by(|one, other| rank(other.1).total_cmp(&rank(one.1)));
+    rows.truncate(MOST_SITES);
+    rows
+}
+
+fn site_tables(Explanation { sites, focus, is_sampled, peak, .. }: &Explanation) -> [Option<String>; 3] {
+    let table = |[title, first, second]: [&str; 3], unit: fn(f64) -> String, rows: Vec<(String, [f64; 2])>| {
+        let title = if *is_sampled { format!("{title} (estimated)") } else { title.into() };
+        let cells = rows.iter().map(|(label, figures)| vec![label.clone(), unit(figures[0]), bytes(figures[1])]);
+        (!rows.is_empty()).then(|| terminal::table(&[&title, first, second], 1, cells))
+    };
     let (title, held): (_, fn(&Site) -> [u64; 2]) = match focus {
         Focus::Peak => ("Held at the peak", |site| [site.peak_live_bytes, site.peak_stranded_bytes]),
         Focus::End => ("Held at the end", |site| [site.live_bytes, site.stranded_bytes]),
     };
-    let in_all = |site: &Site| held(site).iter().sum::<u64>() as f64;
-    let holding = |site: &Site| {
-        let growth = if site.keeps_growing { "growing" } else { "" };
-        held(site).map(|it| bytes(it as f64)).into_iter().chain([growth.into()]).collect()
-    };
-    let short_lived = |site: &Site| vec![count(site.short_lived.blocks), bytes(site.short_lived.bytes)];
-    let reallocated = |site: &Site| vec![count(site.reallocated.blocks), bytes(site.reallocated.bytes)];
+    let least = (peak.point.parts.resident_bytes as f64 * LEAST_SHARE).max(1.0);
+    let calls = |amount: fn(&Site) -> Amount| top(sites, |it| [amount(it).blocks, amount(it).bytes], |it| it[0], FEWEST_CALLS);
     [
-        table(
-            title,
-            &["live", "stranded", ""],
-            &in_all,
-            (sites.first().map_or(0.0, in_all) / 100.0).max(1.0),
-            &holding,
-        ),
-        table(
-            &format!("Freed within {SHORT_LIFE} calls"),
-            &["blocks", "bytes"],
-            &|it| it.short_lived.blocks,
-            FEWEST_CALLS,
-            &short_lived,
-        ),
-        table(
-            "Reallocated again and again",
-            &["calls", "bytes kept"],
-            &|it| it.reallocated.blocks,
-            FEWEST_CALLS,
-            &reallocated,
-        ),
+        table([title, "live", "stranded"], bytes, top(sites, |it| held(it).map(|it| it as f64), |it| it[0] + it[1], least)),
+        table([&format!("Freed within {SHORT_LIFE} calls"), "blocks", "bytes"], count, calls(|it| it.short_lived)),
+        table(["Reallocated again and again", "calls", "bytes kept"], count, calls(|it| it.reallocated)),
     ]
 }
 
