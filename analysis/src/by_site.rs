@@ -72,7 +72,7 @@ impl BySite {
                 );
             }
             current.1.push(&checked, trace.streams());
-            if checked.event.op == Op::End {
+            if matches!(checked.event.op, Op::End) {
                 end((process, std::mem::take(&mut current.1)));
             }
         }

@@ -31,9 +31,9 @@ impl Exits {
             if self.latest.0 != event.thread {
                 self.note_latest();
             }
-            self.latest = (event.thread, event.op == Op::Free { object: None });
+            self.latest = (event.thread, matches!(event.op, Op::Free { object: None }));
             while self.cut_off.pop_front_if(|(ns, _)| self.now_ns - *ns > LAST_CALLS_NS).is_some() {}
-        } else if event.op == Op::Detach {
+        } else if matches!(event.op, Op::Detach) {
             self.note_latest();
             self.latest.1 &= self.latest.0 != event.thread;
             self.cut_off.extend((!self.exiting.remove(&event.thread)).then_some((self.now_ns, number)));

@@ -251,10 +251,13 @@ impl Op {
     }
 
     /// The object that it creates or uses. A failed creation has none, whatever its field holds.
-    #[inline]
+    #[inline(always)]
     pub fn object(&self) -> Option<ObjectId> {
-        let mut copy = *self;
-        copy.object_mut().copied()
+        match *self {
+            // The commonest events are spared the copy, which stalls the processor when it is read back.
+            Op::Alloc { object, failed: false, .. } | Op::Free { object: Some(object) } => Some(object),
+            mut copy => copy.object_mut().copied(),
+        }
     }
 
     #[inline]

@@ -176,7 +176,7 @@ impl Validator {
         let attached = if process.running == Some(thread) { Some(true) } else { process.order.is_attached(thread) };
         match attached {
             // The thread's exit was preempted.
-            Some(false) if op == Op::Resume && after.is_none() => {
+            Some(false) if matches!(op, Op::Resume) && after.is_none() => {
                 checked.live_bytes = process.summary.live_bytes_at_end;
                 return Ok(());
             }
@@ -280,7 +280,7 @@ impl Validator {
             }
             Op::Graph(op) => process.graph.accept(thread, op, checked.slot),
             _ if op.is_barrier() => {
-                process.is_unloaded |= op == Op::Unload;
+                process.is_unloaded |= matches!(op, Op::Unload);
                 process.order.barrier(number);
             }
             _ => {}

@@ -82,7 +82,12 @@ fn parts(Explanation { allocator, peak, end, timeline, .. }: &Explanation) -> St
 
 /// The labels that come first by `rank`, if that reaches `least`, with the sums of their two figures.
 /// Stacks with one label are one row.
-fn top(sites: &[Site], figures: impl Fn(&Site) -> [f64; 2], rank: fn([f64; 2]) -> f64, least: f64) -> Vec<(String, [f64; 2])> {
+fn top(
+    sites: &[Site],
+    figures: impl Fn(&Site) -> [f64; 2],
+    rank: fn([f64; 2]) -> f64,
+    least: f64,
+) -> Vec<(String, [f64; 2])> {
     let mut sums = BTreeMap::<String, [f64; 2]>::new();
     for (site, [first, second]) in sites.iter().map(|site| (site, figures(site))).filter(|it| rank(it.1) > 0.0) {
         let sum = sums.entry(label(site)).or_default();
@@ -105,9 +110,14 @@ fn site_tables(Explanation { sites, focus, is_sampled, peak, .. }: &Explanation)
         Focus::End => ("Held at the end", |site| [site.live_bytes, site.stranded_bytes]),
     };
     let least = (peak.point.parts.resident_bytes as f64 * LEAST_SHARE).max(1.0);
-    let calls = |amount: fn(&Site) -> Amount| top(sites, |it| [amount(it).blocks, amount(it).bytes], |it| it[0], FEWEST_CALLS);
+    let calls =
+        |amount: fn(&Site) -> Amount| top(sites, |it| [amount(it).blocks, amount(it).bytes], |it| it[0], FEWEST_CALLS);
     [
-        table([title, "live", "stranded"], bytes, top(sites, |it| held(it).map(|it| it as f64), |it| it[0] + it[1], least)),
+        table(
+            [title, "live", "stranded"],
+            bytes,
+            top(sites, |it| held(it).map(|it| it as f64), |it| it[0] + it[1], least),
+        ),
         table([&format!("Freed within {SHORT_LIFE} calls"), "blocks", "bytes"], count, calls(|it| it.short_lived)),
         table(["Reallocated again and again", "calls", "bytes kept"], count, calls(|it| it.reallocated)),
     ]

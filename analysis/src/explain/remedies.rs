@@ -17,8 +17,8 @@ const WORTHWHILE_SHARE: f64 = 0.15;
 const WORTHWHILE_BYTES: u64 = 1 << 20;
 /// Blocks pin the cache only if they are few: at most this share of the resident bytes.
 const FEW: f64 = 0.05;
-/// In a longer trace, other allocators are left to `compare`.
-const MOST_CALLS_FOR_OTHERS: u64 = 20_000_000;
+/// A longer trace is replayed again only where the first replay cannot tell what would happen.
+const LONG_TRACE_CALLS: u64 = 20_000_000;
 
 pub struct Trials<'a> {
     pub trace: &'a Path,
@@ -86,7 +86,7 @@ impl Trials<'_> {
         let (name, live) = (site.place(), culprits.live_bytes as u64);
         let action = match self.cause {
             Cause::Leak => format!("Free {these} {name}, or put a bound on them"),
-            Cause::Live => format!("Make {these} {name} fewer or smaller. At best there are none"),
+            Cause::Live => format!("Make {these} {name} fewer or smaller, at best none"),
             _ => format!("Take {these} {name} from a pool of their own"),
         };
         let is_few = culprits.live_bytes <= self.parts.resident_bytes as f64 * FEW;
@@ -94,8 +94,9 @@ impl Trials<'_> {
         if self.cause == Cause::Cache && !is_few || !self.helps(self.parts.resident_bytes.saturating_sub(at_stake)) {
             return Ok(None);
         }
-        let Some(mut births) = births else {
-            let text = format!("{action}. A replay can try that only with `--stacks all`.");
+        let Some(mut births) = births.filter(|_| is_pinning || self.plan.calls <= LONG_TRACE_CALLS) else {
+            let held = bytes(culprits.live_bytes + culprits.stranded_bytes);
+            let text = format!("{action}: in the replay they hold {held} of pages.");
             return Ok((self.cause != Cause::Cache).then_some(Remedy { text, resident_bytes: None }));
         };
         (self.progress)(&format!("replaying without {name}"));
@@ -129,7 +130,7 @@ impl Trials<'_> {
         if !self.helps(self.parts.live_bytes.midpoint(self.parts.resident_bytes)) {
             return Ok(Vec::new());
         }
-        let others = if self.plan.calls <= MOST_CALLS_FOR_OTHERS { self.others } else { &[] };
+        let others = if self.plan.calls <= LONG_TRACE_CALLS { self.others } else { &[] };
         let mut tried = Vec::new();
         for group in others
             .chunks(extent::workers_that_fit(self.parts.resident_bytes.max(self.plan.peak_live_bytes), self.options))

@@ -102,7 +102,7 @@ impl Compiler {
         let run = self.batch.runs.last_mut().expect("a run is open");
         run.end = position + 1;
         if self.is_controlled {
-            run.is_resume = op == Op::Resume && checked.event.after.is_none();
+            run.is_resume = matches!(op, Op::Resume) && checked.event.after.is_none();
             run.preemption = if op.is_scheduling() { None } else { self.preemptions.remove(&thread) };
             run.after_use = op.object().and_then(|object| self.latest_uses.insert(object, index)).unwrap_or(NO_RUN);
         }
@@ -151,7 +151,7 @@ impl Compiler {
             };
             self.preemptions.insert(thread, Preemption { location, count, events });
         }
-        after.is_some() || op == Op::Resume && self.is_controlled && self.activity.contains_key(&thread)
+        after.is_some() || matches!(op, Op::Resume) && self.is_controlled && self.activity.contains_key(&thread)
     }
 
     #[inline(always)]

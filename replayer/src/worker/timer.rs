@@ -18,7 +18,7 @@ use crate::protocol::shared::{Progress, View};
 use crate::protocol::timing::{SURVEYED_CELLS, Settings, part};
 use lma_candidate::calls::{Heap, TimedAction, TimedCell, TimedRun, TimedStep, Values};
 use lma_candidate::{Api, Candidate, ReallocZero, Role};
-use lma_sys::{Mapping, PAGE};
+use lma_sys::{Mapping, PAGE, prefetch};
 
 /// A run that was over sooner than this has not waited for a processor.
 const BRIEF: Duration = Duration::from_micros(30);
@@ -78,7 +78,13 @@ impl Timer {
             Action::Survey => {
                 let tells_usable = self.candidate.interface.has(Role::UsableSize);
                 let (answers, _) = shared().call_times.as_chunks::<2>();
-                for (cell, [address, usable]) in cells[step.size as usize..].iter().take(SURVEYED_CELLS).zip(answers) {
+                let cells = &cells[step.size as usize..];
+                for (index, (cell, [address, usable])) in cells.iter().take(SURVEYED_CELLS).zip(answers).enumerate() {
+                    // Many allocators keep the size in the word before the block.
+                    cells
+                        .get(index + 16)
+                        .into_iter()
+                        .for_each(|it| prefetch((block_in(it).0 as usize).wrapping_sub(8)));
                     let (block, size) = block_in(cell);
                     // SAFETY: it has the function, and the block is live.
                     let ask = || unsafe {
@@ -92,25 +98,28 @@ impl Timer {
         }
     }
 
+    #[inline(always)]
+    fn request(&self, step: Step, detail: &Detail, action: TimedAction) -> Option<TimedStep> {
+        let request = self.candidate.interface.request(step.request(detail), &self.candidate.contract)?;
+        let (role, emulates) = (request.role as u8, request.emulates.map_or(0, |role| role as u8));
+        let (size, factors, align, Step { failed, cell, .. }) = (request.size, request.factors, request.align, step);
+        Some(TimedStep { action, cell, role, emulates, size, factors, align, failed, ..TimedStep::default() })
+    }
+
     /// `None` for a request that makes no call.
     #[inline(always)]
     fn prepare(&self, step: Step, detail: &Detail) -> Option<TimedStep> {
-        let Candidate { interface, contract, .. } = &self.candidate;
+        let interface = &self.candidate.interface;
         let plain = |action| Some(TimedStep { action, cell: step.cell, ..TimedStep::default() });
-        let request = |step: Step, action| {
-            let request = interface.request(step.request(detail), contract)?;
-            let (role, emulates) = (request.role as u8, request.emulates.map_or(0, |role| role as u8));
-            let (size, factors, align, failed) = (request.size, request.factors, request.align, step.failed);
-            Some(TimedStep { role, emulates, size, factors, align, failed, ..plain(action)? })
-        };
         match step.action {
             Action::Free => plain(TimedAction::Release),
-            Action::Malloc => request(Step { action: Action::Malloc, ..step }, TimedAction::Create),
-            Action::Calloc | Action::Aligned | Action::ReallocNull => request(step, TimedAction::Create),
+            Action::Malloc => self.request(Step { action: Action::Malloc, ..step }, detail, TimedAction::Create),
+            Action::Calloc | Action::Aligned | Action::ReallocNull => self.request(step, detail, TimedAction::Create),
             Action::Realloc => {
-                let for_null = request(Step { action: Action::ReallocNull, ..step }, TimedAction::Create)?;
+                let for_null =
+                    self.request(Step { action: Action::ReallocNull, ..step }, detail, TimedAction::Create)?;
                 let (role_for_null, align_for_null) = (for_null.role, for_null.align as u32);
-                Some(TimedStep { role_for_null, align_for_null, ..request(step, TimedAction::Resize)? })
+                Some(TimedStep { role_for_null, align_for_null, ..self.request(step, detail, TimedAction::Resize)? })
             }
             Action::FreeNull if interface.get(Role::Free)?.takes_null => plain(TimedAction::ReleaseNull),
             Action::FreeBatch => plain(TimedAction::ReleaseBatch),

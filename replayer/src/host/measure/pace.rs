@@ -74,7 +74,7 @@ impl<'a, 'r, F: Fn(ProcessId) -> bool> Paced<'a, 'r, F> {
         let millis = time.map_or(u64::from(is_due && !is_new), |time| time.saturating_sub(*told));
         let millis = if millis >= step || time.is_none() { millis } else { 0 };
         *told += millis;
-        if *op == Op::End {
+        if matches!(*op, Op::End) {
             self.told.remove(process);
         }
         idle(*process, millis)
@@ -129,7 +129,7 @@ impl<F: Fn(ProcessId) -> bool> Iterator for Paced<'_, '_, F> {
                 self.marks.site.set(self.trace.streams().site(checked.number));
                 let is_due = self.unchecked == 0;
                 self.unchecked = self.unchecked.saturating_sub(1);
-                if (has_news || is_due || checked.event.op == Op::End)
+                if (has_news || is_due || matches!(checked.event.op, Op::End))
                     && let Some(idle) = self.idle_before(&checked, is_due)
                 {
                     self.held = Some(checked);
