@@ -70,7 +70,7 @@ fn a_setting_that_breaks_the_allocator_is_reported_and_does_not_win() {
 fn real_runs_confirm_or_overrule_the_replay() {
     let lab = lab("[vary]\nLEFT = ['on']\nRIGHT = ['on']");
     let tune = |more: &str| {
-        build(&lab, &format!("for (int i = 0; i < 500; i++) memset(malloc(100), 1, 100); {more} usleep(50000);"));
+        build(&lab, &format!("for (int i = 0; i < 500; i++) memset(malloc(100), 1, 100); {more} usleep(200000);"));
         lab.run(&format!("{TUNE} -a mine.toml --for memory -- ./app")).json()["best"].take()
     };
     let best = tune(r#"printf("%s", getenv("LEFT") ?: "");"#);

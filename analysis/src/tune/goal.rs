@@ -9,6 +9,8 @@ use crate::interval::Interval;
 const WORTHWHILE_SHARE: f64 = 0.05;
 const WORTHWHILE_SECONDS: f64 = 0.001;
 const WORTHWHILE_BYTES: f64 = 524_288.0;
+/// A gap of this multiple of the width of both intervals is clear even after few runs.
+const WIDE_GAP: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::Display, strum::EnumString, strum::VariantNames)]
 #[strum(serialize_all = "lowercase", ascii_case_insensitive)]
@@ -52,6 +54,10 @@ impl Goal {
         let figure = if self == Self::Time { entry.seconds } else { entry.memory.as_ref().and_then(mean_bytes) };
         figure.filter(|_| entry.is_contender())
     }
+}
+
+pub fn is_far_lower(before: Interval, after: Interval) -> bool {
+    before.low - after.high > WIDE_GAP * (before.high - before.low + after.high - after.low)
 }
 
 /// Whole programs are held against each other by their peaks if a run was too short to be sampled.

@@ -29,9 +29,8 @@ use result::{Ground, Outcome};
 use search::{Found, Search};
 use variants::{Allocator, Variant};
 
-/// Real runs for memory may stop after so many rounds, if the gap is this multiple of the width of both intervals.
+/// Real runs for memory may stop after so many rounds, if the gap is wide.
 const FEWEST_MEMORY_ROUNDS: usize = 3;
-const WIDE_GAP: f64 = 3.0;
 
 pub struct Request {
     pub candidates: Vec<Candidate>,
@@ -143,8 +142,7 @@ fn confirm(outcome: Outcome, confirmation: &Confirmation<'_>, entries: &mut [Ent
     let is_settled = |entries: &[Entry]| {
         let [Some(before), Some(after)] = pair.map(|index| entries[index].real.as_ref()) else { return false };
         let (runs, [before, after]) = (after.runs, goal::real_memory(before, after));
-        let is_wide = before.low - after.high > WIDE_GAP * (before.high - before.low + after.high - after.low);
-        goal == Goal::Memory && runs >= FEWEST_MEMORY_ROUNDS && is_wide
+        goal == Goal::Memory && runs >= FEWEST_MEMORY_ROUNDS && goal::is_far_lower(before, after)
     };
     let obstacle = confirmation.run_pair(entries, pair, &is_settled).err();
     let [reference, leader] = pair.map(|index| &entries[index]);

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::goal::{self, Goal};
 use super::search::Search;
 use super::variants::Variant;
-use crate::compare::{Comparison, Entry, RealRuns, Recommendation, Table, preload};
+use crate::compare::{Comparison, Entry, FEWEST_REAL_RUNS, RealRuns, Recommendation, Table, preload};
 use crate::interval::Interval;
 use crate::program::Program;
 use crate::units::{bytes, seconds};
@@ -96,6 +96,8 @@ impl Tuning {
         let best = outcome.as_ref().map(|it| if is_change(it) { it.leader } else { it.reference });
         let best = best.filter(|&best| comparison.allocators[best].real_failure.is_none());
         comparison.recommendation = None;
+        let hurried = "the time ran out before each setting was tried by itself; a longer --time may find more";
+        comparison.caveats.extend(search.was_hurried().then(|| hurried.into()));
         let mut tuning =
             Self { goal, comparison, variables, best, tried: search.tried(), failures: failures.collect() };
         if let Some((outcome, best)) = outcome.zip(best) {
@@ -130,13 +132,16 @@ impl Tuning {
         let (entries, goal) = (&self.comparison.allocators, self.goal);
         let (entry, leader) = (&entries[best], self.label(outcome.leader));
         let mut reasons = match outcome.ground {
-            Ground::BetterInRealRuns | Ground::BetterInReplay => self.gains(outcome.reference, best),
+            Ground::BetterInRealRuns | Ground::BetterInReplay => Vec::new(),
             Ground::NoGainInReplay => vec![format!("Nothing that was tried needs clearly less {goal}.")],
             Ground::NoGainInRealRuns => vec![format!("The replay favours {leader}, but real runs show no clear gain.")],
             Ground::FailsInRealRuns => {
                 vec![format!("The replay favours {leader}, but the real program fails with it.")]
             }
         };
+        if !matches!(outcome.ground, Ground::NoGainInReplay | Ground::FailsInRealRuns) {
+            reasons.extend(self.changes(outcome.reference, outcome.leader));
+        }
         if outcome.ground == Ground::BetterInReplay {
             reasons.push(match &outcome.obstacle {
                 Some(obstacle) => format!("Not confirmed by real runs: {obstacle}."),
@@ -164,31 +169,33 @@ impl Tuning {
         }
     }
 
-    fn gains(&self, reference: usize, best: usize) -> Vec<String> {
-        let change = |[before, after]: [Interval; 2], unit: fn(f64) -> String| {
-            let percent = (after.median / before.median.max(f64::MIN_POSITIVE) - 1.0) * 100.0;
-            format!("from {} to {} ({percent:+.0}%)", unit(before.median), unit(after.median))
-        };
-        let [before, after] = [reference, best].map(|index| &self.comparison.allocators[index]);
+    /// What changes from one variant to another.
+    fn changes(&self, from: usize, to: usize) -> Vec<String> {
+        let change =
+            |what: &str, [before, after]: [Interval; 2], unit: fn(f64) -> String, is_clear: fn(_, _) -> bool| {
+                let percent = (after.median / before.median.max(f64::MIN_POSITIVE) - 1.0) * 100.0;
+                let is_tie = !is_clear(before, after) && !is_clear(after, before);
+                let verdict = if is_tie { "a tie".into() } else { format!("{percent:+.0}%") };
+                format!("{what} goes from {} to {} ({verdict})", unit(before.median), unit(after.median))
+            };
+        let is_apart: fn(Interval, Interval) -> bool = |before, after| after.high < before.low;
+        let [before, after] = [from, to].map(|index| &self.comparison.allocators[index]);
         let real = before.real.as_ref().zip(after.real.as_ref()).map(|(before, after)| {
+            let is_clear = if after.runs < FEWEST_REAL_RUNS { goal::is_far_lower } else { is_apart };
             format!(
-                "In real runs, memory goes {}, time {} and CPU time {}.",
-                change(goal::real_memory(before, after), bytes),
-                change([before.seconds, after.seconds], seconds),
-                change([before.cpu_seconds, after.cpu_seconds], seconds)
+                "In real runs, {}, {} and {}.",
+                change("memory", goal::real_memory(before, after), bytes, is_clear),
+                change("time", [before.seconds, after.seconds], seconds, is_clear),
+                change("CPU time", [before.cpu_seconds, after.cpu_seconds], seconds, is_clear)
             )
         });
         let replayed = |goal: Goal, unit| {
-            Some(format!(
-                "In the replay, the allocator's {goal} goes {}.",
-                change([goal.in_replay(before)?, goal.in_replay(after)?], unit)
-            ))
+            let figures = [goal.in_replay(before)?, goal.in_replay(after)?];
+            Some(format!("In the replay, the allocator's {}.", change(&goal.to_string(), figures, unit, is_apart)))
         };
-        let against = format!("It is held against {}.", self.label(reference));
-        [Some(against), real, replayed(Goal::Memory, bytes), replayed(Goal::Time, seconds)]
-            .into_iter()
-            .flatten()
-            .collect()
+        let against = format!("It is held against {}.", self.label(from));
+        let lines = [Some(against), real, replayed(Goal::Memory, bytes), replayed(Goal::Time, seconds)];
+        lines.into_iter().flatten().collect()
     }
 
     /// A candidate at fault, under any settings, outweighs one that could not run.

@@ -72,6 +72,16 @@ impl<'a> Search<'a> {
         self.scores.len() + self.failures.len()
     }
 
+    /// Whether some value of an allocator that works has not been tried by itself.
+    pub fn was_hurried(&self) -> bool {
+        let mut untuned = (0..self.allocators.len()).map(Variant::untuned).filter(|it| self.scores.contains_key(it));
+        untuned.any(|untuned| !self.steps(&untuned).iter().all(|step| self.has_tried(step)))
+    }
+
+    fn has_tried(&self, variant: &Variant) -> bool {
+        self.scores.contains_key(variant) || self.failures.contains_key(variant)
+    }
+
     pub fn run(&mut self) -> Result<Found, Error> {
         self.explore()?;
         let leader = self.select()?;
@@ -118,8 +128,7 @@ impl<'a> Search<'a> {
                 choices.fold(untuned.clone(), |all, (it, index)| all.with(&it.name, it.values(self.goal).get(index)))
             };
             let steps = self.steps(&untuned).into_iter().chain(self.steps(&best));
-            let is_new =
-                |it: &_| !(batch.contains(it) || self.scores.contains_key(it) || self.failures.contains_key(it));
+            let is_new = |it: &_| !(batch.contains(it) || self.has_tried(it));
             steps.chain(std::iter::repeat_with(draw).take(MOST_DRAWS)).find(is_new)
         };
         let (mut batch, mut open) = (BTreeSet::new(), Vec::from_iter(0..self.allocators.len()));
@@ -163,7 +172,7 @@ impl<'a> Search<'a> {
         for (variant, outcome) in variants.into_iter().zip(variants::measure(self.replays, &candidates, effort)?) {
             match outcome {
                 Ok(figures) => measured.push((variant, figures)),
-                Err(verdict) => self.fail(variant, verdict),
+                Err(verdict) => self.fail(variant, *verdict),
             }
         }
         Ok(measured)

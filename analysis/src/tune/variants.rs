@@ -84,7 +84,7 @@ pub fn measure(
     replays: &Replays<'_>,
     candidates: &[Candidate],
     effort: &Effort,
-) -> Result<Vec<Result<Figures, Verdict>>, Error> {
+) -> Result<Vec<Result<Figures, Box<Verdict>>>, Error> {
     let (trace, together) = (replays.trace, replays.together());
     let mut groups: Vec<_> = candidates.chunks(together).map(|members| replays.benchmark(members)).collect();
     let plan = MemoryPlan { steps: STEPS, ..extent::following(replays.workload.largest_process(), Duration::ZERO) };
@@ -113,7 +113,7 @@ pub fn measure(
 
     let mut seconds = seconds.into_iter();
     let outcome = |(failure, footprints): (Option<&Verdict>, Vec<Footprint>)| match failure {
-        Some(verdict) => Err(verdict.clone()),
+        Some(verdict) => Err(verdict.clone().into()),
         None => Ok(Figures {
             seconds: seconds.next().flatten(),
             bytes: replays::memory(&footprints).and_then(|it| mean_bytes(&it)),
