@@ -20,6 +20,7 @@ pub const C_HEADER: &str = include_str!("../include/lma_port.h");
 #[doc(hidden)]
 pub const CRATE: &[(&str, &str)] = &[
     ("include/lma_port.h", C_HEADER),
+    ("src/allocator.rs", include_str!("allocator.rs")),
     ("src/collector.rs", include_str!("collector.rs")),
     ("src/global.rs", include_str!("global.rs")),
     ("src/lib.rs", include_str!("lib.rs")),
