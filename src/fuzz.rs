@@ -158,16 +158,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 pub fn describe_finding(finding: &Reported) -> String {
-    let Reported { allocator, calls, reproduced, runs, detail, .. } = finding;
+    let Reported { allocator, calls, reproduced, runs, .. } = finding;
     let against = finding.against.map(|status| format!("; the other allocator gives {status}")).unwrap_or_default();
     let also: String = finding.also_seen_as.iter().map(|other| format!("  also seen as {other}\n")).collect();
     let [trace, program, report] = [&finding.trace, &finding.reproducer, &finding.report].map(|path| path.display());
     let test: String = finding.rust_test.iter().map(|path| format!("  test:     {}\n", path.display())).collect();
-    let briefly = lma_replayer::Finding {
-        stacks: Vec::new(),
-        output: detail.output.lines().take(6).collect::<Vec<_>>().join("\n"),
-        ..detail.clone()
-    };
+    let briefly = finding.briefly();
     format!(
         "{allocator}: {briefly}\n{also}  {calls} call(s), reproduced in {reproduced} of {runs} fresh processes{against}\n  \
          trace:    {trace}\n  program:  {program}\n{test}  report:   {report}\n"

@@ -17,6 +17,7 @@ mod fuzz;
 mod graph;
 mod import;
 mod info;
+mod init;
 mod job;
 mod man;
 mod memory;
@@ -75,6 +76,7 @@ enum Command {
     Record(record::Args),
     Diff(diff::Args),
     Replay(replay::Args),
+    Init(init::Args),
     Fuzz(fuzz::Args),
     Minimize(minimize::Args),
     Explore(explore::Args),
@@ -149,6 +151,7 @@ fn run(Cli { command, verbose }: Cli) -> anyhow::Result<ExitCode> {
         Command::Record(args) => record::run(args),
         Command::Diff(args) => diff::run(args),
         Command::Replay(args) => replay::run(args),
+        Command::Init(args) => init::run(args),
         Command::Fuzz(args) => fuzz::run(args),
         Command::Minimize(args) => minimize::run(args),
         Command::Explore(args) => explore::run(args),

@@ -5,7 +5,7 @@ use anyhow::Context;
 use indicatif::HumanCount;
 use lma_replayer::candidate::{Audit, Binding, Error};
 use lma_replayer::{Options, Replayer, Status, Verdict};
-use lmatrace::Ending;
+use lmatrace::{Concurrency, Ending, Trace};
 
 use crate::{candidate, repeat, terminal};
 
@@ -61,6 +61,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
                 again.iter_mut().flat_map(|it| it.events().map_while(Result::ok)),
                 replayer.options(),
             );
+            let is_controlled = header.schedule() == Concurrency::Controlled && trace.is_file();
+            if let Some(finding) = verdict.finding.as_mut().filter(|_| is_controlled) {
+                let (whole, _) =
+                    Trace::read(terminal::open_trace(trace, None)?).with_context(|| terminal::about(trace))?;
+                replayer.add_race(&whole, finding);
+            }
             (name, verdict)
         }
         Err(Error::Blocked(reason)) => (args.candidate.allocator.clone(), Verdict::new(Status::Blocked, Some(reason))),

@@ -240,6 +240,11 @@ fn a_racy_lock_in_a_crate_is_found_from_its_cargo_toml() {
     let finding = &found["findings"][0];
     assert!(finding["calls"].as_u64().unwrap() <= 10, "{found:#}");
     assert_eq!(files_under(&lab.path("tree")), before);
+    // Both threads find the lock free before the first takes it.
+    let report = lab.read(finding["report"].as_str().unwrap());
+    let line_of = |text| format!("at src/lib.rs:{}", 1 + code.lines().position(|line| line.contains(text)).unwrap());
+    let (load, store) = (line_of("self.0.load("), line_of("self.0.store(true"));
+    assert!(report.find(&load).unwrap() < report.find(&store).unwrap() && report.contains("is preempted"), "{report}");
 
     lab.write("it.toml", "cargo = { manifest = 'tree/Cargo.toml', features = ['sound'] }");
     let sound = run(&lab, "fuzz -a it.toml --time 5s --jobs 1 --seed 1 --json").json();
@@ -375,4 +380,98 @@ fn the_lab_carries_every_file_of_the_port() {
     let port = Path::new(env!("CARGO_MANIFEST_DIR")).join("port");
     let carried: Vec<_> = lma_port::CRATE.iter().map(|(name, _)| port.join(name)).collect();
     files_under(&port.join("src")).keys().for_each(|file| assert!(carried.contains(file), "{file:?}"));
+}
+
+fn init(lab: &Lab) -> Value {
+    let outcome = run(lab, "init tree --json");
+    assert_eq!(outcome.code, 0, "{outcome:#?}");
+    assert_eq!(outcome.json()["manifest"], "tree/lma-lab.toml");
+    outcome.json()
+}
+
+#[test]
+fn init_finds_the_target_and_its_functions_and_replaces_nothing() {
+    if !has_cmake() {
+        return;
+    }
+    let lab = cmake_project("SHARED", r#"__attribute__((visibility(\"default\")))"#);
+    lab.write("tree/src/heap.c", format!("{HEAP}EXPORT void dut_statistics(void) {{}}"));
+    let found = init(&lab);
+    assert_eq!(
+        json!([found["build"], found["recognised"], found["undescribed"], found["to_do"]]),
+        json!(["cmake", ["dut_free", "dut_malloc"], ["dut_statistics"], null])
+    );
+    let manifest = lab.read("tree/lma-lab.toml");
+    assert!(
+        ["target = \"heap\"", "prefix = \"dut_\"", "dut_statistics"].iter().all(|it| manifest.contains(it)),
+        "{manifest}"
+    );
+
+    lab.write("tree/lma-lab.toml", "mine");
+    assert_eq!((run(&lab, "init tree").code, lab.read("tree/lma-lab.toml")), (2, "mine".into()));
+    std::fs::create_dir(lab.path("empty")).unwrap();
+    assert_eq!((run(&lab, "init empty").code, files_under(&lab.path("empty")).len()), (2, 0));
+}
+
+#[test]
+fn init_describes_functions_that_only_have_the_names_of_cs() {
+    let lab = Lab::new();
+    let pool = "#include <pool.h>
+        struct pool { char *next, *end; };
+        pool *pool_create(void *memory, size_t bytes) {
+            pool *self = memory;
+            return self->next = (char *)(self + 1), self->end = (char *)memory + bytes, self;
+        }
+        void *pool_malloc(pool *self, size_t size) {
+            if (size / 16 + 1 > (size_t)(self->end - self->next) / 16) return NULL;
+            return (self->next += size / 16 * 16 + 16) - (size / 16 * 16 + 16);
+        }
+        void pool_free(pool *self, void *block, size_t size) {}
+        void pool_free_all(pool *self) {}";
+    let header = "#include <stddef.h>\ntypedef struct pool pool;";
+    write(&lab, &[("tree/src/pool.c", pool), ("tree/include/pool.h", header), ("tree/demo.c", "int main(void) {}")]);
+    let found = init(&lab);
+    assert_eq!(
+        json!([found["guessed"], found["undescribed"], found["to_do"]]),
+        json!([["pool_create", "pool_free", "pool_malloc"], ["pool_free_all"], null])
+    );
+    let manifest = lab.read("tree/lma-lab.toml");
+    for line in ["\nthreads = false", r#"["region", "region_size"]"#, r#"["heap", "block", "old_size"]"#] {
+        assert!(manifest.contains(line), "{manifest}");
+    }
+}
+
+#[test]
+fn init_writes_the_export_for_a_crate_and_says_what_is_left() {
+    let lab = crate_with_c();
+    assert_eq!(init(&lab)["to_do"], Value::Null);
+    assert!(lab.read("tree/lma-lab.toml").contains("static HEAP: my_heap::Heap = my_heap::Heap;"));
+
+    std::fs::remove_file(lab.path("tree/lma-lab.toml")).unwrap();
+    lab.write("tree/rust/heap/src/lib.rs", lab.read("tree/rust/heap/src/lib.rs").replace("Heap;", "Heap(u8);"));
+    assert!(init(&lab)["to_do"].as_str().unwrap().contains("`export`"));
+}
+
+#[test]
+fn a_report_has_the_stack_the_message_and_the_options() {
+    let lab = small_crate(
+        "use std::alloc::{GlobalAlloc, Layout, System};
+        struct Heap;
+        unsafe impl GlobalAlloc for Heap {
+            unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+                assert!(std::env::var_os(\"PURGE\").is_none(), \"the list is broken\");
+                System.alloc(layout)
+            }
+            unsafe fn dealloc(&self, block: *mut u8, layout: Layout) { System.dealloc(block, layout) }
+        }
+        static HEAP: Heap = Heap;
+        lma_port::export!(HEAP);",
+    );
+    lab.write("it.toml", "cargo = 'Cargo.toml'\nvary.PURGE = ['0']");
+    let shown = run(&lab, "fuzz -a it.toml --time 5m --max-findings 1 --jobs 1 --seed 1").stdout;
+    let report = lab.read(shown.lines().find_map(|line| line.strip_prefix("  report:")).unwrap().trim());
+    for part in ["::alloc at src/lib.rs:5\n", "the list is broken", "PURGE=0"] {
+        assert!(shown.contains(part) && report.contains(part), "{part}: {shown}{report}");
+    }
+    assert!(report.contains("cargo build --profile release") && report.contains("int main("), "{report}");
 }

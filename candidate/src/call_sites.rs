@@ -36,8 +36,7 @@ fn find(library: &Path) -> Option<Vec<CallSite>> {
     for code in object::File::parse(&bytes[..]).ok()?.sections().filter(|it| it.kind() == SectionKind::Text) {
         let instructions = Decoder::with_ip(64, code.data().ok()?, code.address(), DecoderOptions::NONE);
         for call in instructions.into_iter().filter(|it| it.mnemonic() == Mnemonic::Call) {
-            let frames = symbols.frames(call.ip());
-            let frame = frames.iter().find(|frame| !is_in_system_header(frame)).unwrap_or(&frames[0]);
+            let frame = own_frame(symbols.frames(call.ip()));
             sites.push(CallSite {
                 offset: call.next_ip() as u32,
                 function: unqualified(frame.function.as_deref().unwrap_or_default()),
@@ -46,6 +45,11 @@ fn find(library: &Path) -> Option<Vec<CallSite>> {
         }
     }
     Some(sites)
+}
+
+/// Of the functions that are inlined at one address, the innermost that is the candidate's own.
+pub fn own_frame(mut frames: Vec<SourceFrame>) -> SourceFrame {
+    frames.swap_remove(frames.iter().position(|frame| !is_in_system_header(frame)).unwrap_or(0))
 }
 
 /// Such inlined code, `std::atomic` for example, differs between compilers. Its caller is named instead.

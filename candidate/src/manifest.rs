@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use crate::discovery::Given;
-use crate::sources::{Cargo, Cmake, CompileCommands, Project};
-use crate::{Api, Candidate, Contract, Error, Function, Sources, Strategy, Variant, cache, locate};
+use crate::sources::{Cargo, Cmake, CompileCommands, Project, with_port_header};
+use crate::{Api, Candidate, Contract, Error, Function, Sources, Strategy, Variant, locate};
 
 #[derive(serde::Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -85,10 +85,7 @@ impl Manifest {
             Some(Project::Cargo(_)) => {
                 return Err(Error::BadInput("`sources` and `cflags` do not go with `cargo`".into()));
             }
-            _ if may_be_port => {
-                let header = cache::store("lma_port.h", lma_port::C_HEADER)?;
-                cflags.push(format!("-I{}", header.with_file_name("").display()));
-            }
+            _ if may_be_port => cflags = with_port_header(&cflags)?,
             _ => {}
         }
         Ok(Some(Sources::new(directory, self.sources.clone(), cflags, project)))

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use lma_replayer::{Candidate, Finding, Kind, Options, Replayer, Signature, Verdict};
+use lma_replayer::{Candidate, Finding, Kind, Options, Replayer, Signature, Verdict, past_reporting};
 use lma_reproducer::Failure;
 use lmatrace::{Form, Output, Trace};
 use serde::{Deserialize, Serialize};
@@ -14,6 +14,11 @@ use crate::{Reduced, secrets};
 
 /// A longer trace is left out of the report.
 const QUOTED_EVENTS: usize = 60;
+/// So is a longer program, since a tracker takes only so much.
+const QUOTED_BYTES: usize = 32 << 10;
+/// How much of each stack, and of what the candidate printed, the terminal shows.
+const BRIEF_LINES: usize = 8;
+const BRIEF_STACKS: usize = 3;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reported {
@@ -38,6 +43,22 @@ pub struct Reported {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub also_seen_as: Vec<Signature>,
     pub detail: Finding,
+}
+
+impl Reported {
+    /// The finding for the terminal. The report has all of it.
+    pub fn briefly(&self) -> Finding {
+        let mut finding = self.detail.clone();
+        finding.stacks.truncate(BRIEF_STACKS);
+        for stack in &mut finding.stacks {
+            let own = Some(past_reporting(&stack.frames)).filter(|own| !own.is_empty()).unwrap_or(&stack.frames);
+            stack.frames = own.iter().take(BRIEF_LINES).cloned().collect();
+        }
+        // A detector begins with the error, and an allocator's last words are those before it dies.
+        let lines: Vec<_> = self.detail.output.lines().collect();
+        let first = if self.kind == Kind::Detector { 0 } else { lines.len().saturating_sub(BRIEF_LINES) };
+        Finding { output: lines[first..lines.len().min(first + BRIEF_LINES)].join("\n"), ..finding }
+    }
 }
 
 /// A finding as programs that need no lab.
@@ -66,15 +87,18 @@ pub fn reproducers(candidate: &Candidate, reduced: &Reduced) -> Reproducers {
 fn with_calls_logged(candidate: &Candidate, reduced: &Reduced) -> Option<(Trace, Verdict)> {
     let mut trace = reduced.trace.clone();
     trace.renumber();
-    let options =
-        Options { ignored: reduced.ignored.clone(), timeout: reduced.timeout, logs_calls: true, ..Options::default() };
-    let replayer = Replayer::new(candidate.clone(), options);
+    let replayer = Replayer::new(candidate.clone(), Options { logs_calls: true, ..reduced.options() });
     let mut runs = (0..2 * reduced.rate.runs).filter_map(|_| replayer.ignoring(&[]).replay(&trace).ok());
     let verdict = runs.find(|run| run.finding.as_ref().is_some_and(|it| it.signature == reduced.finding.signature))?;
     Some((trace, verdict))
 }
 
 impl Reduced {
+    /// Those under which it fails.
+    fn options(&self) -> Options {
+        Options { ignored: self.ignored.clone(), timeout: self.timeout, ..Options::default() }
+    }
+
     /// Where a trace came from, for the comment at its top.
     pub fn provenance(&self, candidate: &Candidate) -> Vec<String> {
         let date = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
@@ -103,6 +127,8 @@ pub fn save_finding(parent: &Path, candidate: &Candidate, reduced: &Reduced) -> 
     let build_id = candidate.build_id()?;
     let folder = parent.join(format!("{}-{build_id:.8}", lma_corpus::plain_name(&finding.signature.to_string())));
     let reproducers = reproducers(candidate, reduced);
+    let mut detail = finding.clone();
+    Replayer::new(candidate.clone(), reduced.options()).add_race(trace, &mut detail);
     let reported = Reported {
         kind: finding.kind,
         signature: finding.signature.clone(),
@@ -119,14 +145,17 @@ pub fn save_finding(parent: &Path, candidate: &Candidate, reduced: &Reduced) -> 
         found_after: None,
         against: None,
         also_seen_as: Vec::new(),
-        detail: finding.clone(),
+        detail,
     };
     let write = || {
         std::fs::create_dir_all(&folder)?;
         Output::save(&reported.trace, lma_corpus::annotated(trace, &reduced.provenance(candidate)))?;
         Output::save(&reported.reproducer, &reproducers.c)?;
         reported.rust_test.iter().zip(&reproducers.rust).try_for_each(|(path, test)| Output::save(path, test))?;
-        Output::save(&reported.report, secrets::redact(&markdown(&reported, reduced, candidate), &candidate.env))
+        Output::save(
+            &reported.report,
+            secrets::redact(&markdown(&reported, reduced, candidate, &reproducers), &candidate.env),
+        )
     };
     write().with_context(|| folder.display().to_string())?;
     Ok(reported)
@@ -145,7 +174,7 @@ fn block(text: &str) -> String {
     format!("{0}\n{1}\n{0}", fence(text, 3), text.trim_end())
 }
 
-fn markdown(reported: &Reported, reduced: &Reduced, candidate: &Candidate) -> String {
+fn markdown(reported: &Reported, reduced: &Reduced, candidate: &Candidate, programs: &Reproducers) -> String {
     let Reported { signature, allocator, build_id, calls, threads, reproduced, runs, detail, .. } = reported;
     let ignores: String = reduced.ignored.iter().map(|other| format!(" --ignore '{other}'")).collect();
     let detector = candidate.detector.as_ref().map(|it| format!(" --detector {}", it.tool)).unwrap_or_default();
@@ -162,10 +191,21 @@ fn markdown(reported: &Reported, reduced: &Reduced, candidate: &Candidate) -> St
     let commands = format!(
         "cc repro.c -o repro -pthread -ldl && ./repro LIBRARY\nlma-lab replay trace.txt -a CANDIDATE{detector}{ignores}"
     );
-    text + &format!(
+    text += &format!(
         "\n## To reproduce\n\nThe first line needs nothing but a C compiler, and exits with 0 on a sound library.\n\n{}\n",
         block(&commands)
-    )
+    );
+    for (name, program) in [("repro.rs", programs.rust.as_ref()), ("repro.c", Some(&programs.c))] {
+        let quoted = program.filter(|program| text.len() + program.len() <= QUOTED_BYTES).map(|program| block(program));
+        text.extend(quoted.map(|it| format!("\n<details><summary>{name}</summary>\n\n{it}\n\n</details>\n")));
+    }
+    let recipe = candidate.sources.iter().flat_map(|sources| sources.recipe());
+    let variables = candidate.env.iter().map(|(name, value)| {
+        format!("{name}={}", if secrets::is_secret(name, value) { secrets::WITHHELD } else { value })
+    });
+    let lab = concat!("lma-lab ", env!("CARGO_PKG_VERSION"), " on x86-64 Linux").to_owned();
+    let setting: Vec<_> = recipe.chain(variables).chain([lab]).collect();
+    text + &format!("\n## Build and environment\n\n{}\n", block(&setting.join("\n")))
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! One breach of a contract, with what it takes to understand and to reproduce it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fmt;
 
 use lmatrace::{Checked, ObjectId, ProcessId, ThreadId};
@@ -35,6 +35,12 @@ pub struct Finding {
     /// Filled by [`Finding::add_history`].
     pub history: Vec<NumberedEvent>,
     pub stacks: Vec<Stack>,
+    /// The accesses that conflict, in the order in which they happened. Filled by `Replayer::add_race`.
+    #[serde(default)]
+    pub race: Vec<RaceStep>,
+    /// The allocator's options that the trace sets.
+    #[serde(default)]
+    pub options: BTreeMap<String, String>,
     /// The last of what the candidate printed.
     pub output: String,
 }
@@ -59,11 +65,43 @@ pub struct Frame {
     pub module: String,
     pub offset: u64,
     pub function: Option<String>,
-    /// The source's name, without its directory.
+    /// From the top of its project, or else without any directory.
     pub file: Option<String>,
     pub line: Option<u32>,
     #[serde(default)]
     pub is_inlined: bool,
+}
+
+/// An access of a thread inside the candidate.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RaceStep {
+    pub thread: ThreadId,
+    pub event: u64,
+    /// The kind of scheduling point, as a trace spells it.
+    pub does: String,
+    /// Of the word or the lock, or 0.
+    pub address: u64,
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    /// That line of the source.
+    pub text: Option<String>,
+    /// The thread is stopped after it.
+    pub is_preempted: bool,
+}
+
+impl fmt::Display for RaceStep {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { thread, event, does, address, function, file, line, text, is_preempted } = self;
+        write!(f, "t{thread}, event {event}: {does}")?;
+        if *address != 0 {
+            write!(f, " of {address:#x}")?;
+        }
+        function.iter().try_for_each(|function| write!(f, " in {function}"))?;
+        file.iter().zip(line).try_for_each(|(file, line)| write!(f, " at {file}:{line}"))?;
+        text.iter().try_for_each(|text| write!(f, "\n         {text}"))?;
+        if *is_preempted { write!(f, "\n       t{thread} is preempted") } else { Ok(()) }
+    }
 }
 
 impl Finding {
@@ -85,6 +123,8 @@ impl Finding {
             graph: Vec::new(),
             history: Vec::new(),
             stacks: Vec::new(),
+            race: Vec::new(),
+            options: BTreeMap::new(),
             output: String::new(),
         }
     }
@@ -141,6 +181,7 @@ impl fmt::Display for Finding {
             write!(f, ", in a later round of the cycle that ends at event {end}")?;
         }
         write!(f, "\n  expected: {}\n  seen:     {}", self.expected, self.seen)?;
+        self.options.iter().try_for_each(|(name, value)| write!(f, "\n  option:   {name}={}", value.escape_debug()))?;
         if !self.graph.is_empty() {
             write!(f, "\n  graph:\n    {}", self.graph.join("\n    "))?;
         }
@@ -151,14 +192,21 @@ impl fmt::Display for Finding {
             let mark = if Some(event.number) == self.event { '>' } else { ' ' };
             write!(f, "\n  {mark} {:>8}  {}", event.number, event.text)?;
         }
+        if !self.race.is_empty() {
+            write!(f, "\n  race, in this order:")?;
+        }
+        self.race.iter().zip(1..).try_for_each(|(step, number)| write!(f, "\n   {number:>2}. {step}"))?;
         for stack in &self.stacks {
             match stack.thread.zip(stack.event) {
                 Some((thread, event)) => write!(f, "\n  stack of t{thread}, in event {event}:")?,
                 None => write!(f, "\n  stack:")?,
             }
             for Frame { module, offset, function, file, line, .. } in &stack.frames {
-                write!(f, "\n    {} ({module}+{offset:#x})", function.as_deref().unwrap_or("?"))?;
-                file.iter().zip(line).try_for_each(|(file, line)| write!(f, " at {file}:{line}"))?;
+                write!(f, "\n    {}", function.as_deref().unwrap_or("?"))?;
+                match file.as_ref().zip(*line) {
+                    Some((file, line)) => write!(f, " at {file}:{line}")?,
+                    None => write!(f, " ({module}+{offset:#x})")?,
+                }
             }
         }
         if !self.output.is_empty() {

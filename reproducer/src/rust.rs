@@ -52,12 +52,16 @@ pub fn rust_test(failure: &Failure<'_>) -> Option<String> {
     ];
     let template = include_str!("../templates/test.rs.txt").replace("$ALLOCATOR", &allocator);
     let all: Vec<_> = settings.into_iter().chain(definitions(&template)).collect();
-    Some(format!(
-        "{}//\n// Save this as repro.rs, add `#[cfg(test)] mod repro;` beside `export!`, and run `cargo test`.\n\
-         use super::*;\n{}\n{program}",
-        failure.summary(),
-        needed_by(&program, &all)
-    ))
+    let setting = match candidate.sources.as_ref().and_then(|sources| sources.export()) {
+        Some(code) => {
+            let code = code.replace(&format!("lma_port::export!({allocator});"), "");
+            format!("// Save this as tests/repro.rs, and run `cargo test --test repro`.\n{}", code.trim())
+        }
+        None => "// Save this as repro.rs, add `#[cfg(test)] mod repro;` beside `export!`, and run `cargo test`.\n\
+                 use super::*;"
+            .into(),
+    };
+    Some(format!("{}//\n{setting}\n{}\n{program}", failure.summary(), needed_by(&program, &all)))
 }
 
 fn declared(statement: &str) -> String {

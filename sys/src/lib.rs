@@ -7,6 +7,7 @@ mod library;
 mod mapping;
 mod maps;
 mod processor;
+mod prototype;
 mod region;
 pub mod snapshot;
 mod symbols;
@@ -16,8 +17,9 @@ pub use library::{Library, Module, interpose, loaded_modules, redirect};
 pub use mapping::{Mapping, Zeroed};
 pub use maps::{mappings, measured_mappings};
 pub use processor::{prefetch, ticks, walk_stack};
+pub use prototype::{Base, Prototype, Variable};
 pub use region::Region;
-pub use symbols::{SourceFrame, Symbols};
+pub use symbols::{SourceFrame, Symbols, demangle};
 
 pub const PAGE: usize = 4096;
 /// Tells the lab's mappings from a candidate's in `/proc`.

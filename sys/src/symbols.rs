@@ -9,6 +9,7 @@ use cpp_demangle::DemangleOptions;
 use gimli::{Dwarf, EndianArcSlice, LittleEndian};
 use object::{CompressionFormat, Object, ObjectSection, ObjectSegment, ObjectSymbol, SymbolKind};
 
+use crate::Prototype;
 use crate::debug_file::read_debug_file;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -77,6 +78,14 @@ impl Symbols {
         Some(address + (file_offset - bytes.start))
     }
 
+    /// That of the function at this address.
+    pub fn prototype(&self, address: u64) -> Option<Prototype> {
+        let debug_info = self.debug_info.as_ref()?;
+        let mut frames = debug_info.find_frames(address).skip_all_loads().ok()?;
+        let outermost = std::iter::from_fn(|| frames.next().ok()?).last()?;
+        Prototype::of(debug_info.find_dwarf_and_unit(address).skip_all_loads()?, outermost.dw_die_offset?)
+    }
+
     /// The inlined functions at this address, innermost first, and then the one that holds them. Never empty.
     pub fn frames(&self, address: u64) -> Vec<SourceFrame> {
         let mut found = self.debug_info.as_ref().and_then(|it| it.find_frames(address).skip_all_loads().ok());
@@ -123,7 +132,8 @@ fn first_line(unit: &gimli::Unit<EndianArcSlice<LittleEndian>>, entry: gimli::Un
     line?.udata_value()?.try_into().ok()
 }
 
-fn demangle(symbol: &str) -> String {
+/// Without parameters.
+pub fn demangle(symbol: &str) -> String {
     // Compilers add such endings as `.cold` and `.part.0`.
     let name = symbol.split('.').next().unwrap_or(symbol);
     let brief = DemangleOptions::new().no_params().no_return_type();

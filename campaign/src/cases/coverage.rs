@@ -120,7 +120,7 @@ fn read_counts(objects: &Path, sources: &Sources) -> Result<Vec<Unit>, Error> {
 
 fn marks_of_crate(library: &Path, sources: &Sources) -> BTreeMap<PathBuf, Marks> {
     let mut files = BTreeMap::<PathBuf, Marks>::new();
-    for Part { file, line, kind, is_reached } in blocks::parts(library, &sources.root()).unwrap_or_default() {
+    for Part { file, line, kind, is_reached } in blocks::parts(library, sources.root()).unwrap_or_default() {
         let marks = files.entry(file).or_default();
         *match kind {
             PartKind::Line => marks.lines.entry(line).or_default(),

@@ -21,13 +21,15 @@ use sha2::{Digest, Sha256};
 
 use crate::toolchain::cc;
 use crate::{Error, Tool, cache};
-pub use cargo::Cargo;
+pub use cargo::{Cargo, Package};
 pub use cmake::Cmake;
 pub use compile_commands::CompileCommands;
 pub use copy::OUT;
 pub use editable::Editable;
 use rustc::Settings;
-use units::{Unit, Units};
+pub use target::{has_main, is_beside_the_library};
+use units::Units;
+pub use units::{Unit, is_compiled};
 pub use variant::Variant;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -57,6 +59,7 @@ pub enum Project {
 /// What has been worked out. One command keeps to it, even if the files change meanwhile.
 #[derive(Debug, Default)]
 struct Known {
+    root: OnceLock<PathBuf>,
     units: OnceLock<Units>,
     libraries: Mutex<Vec<(Variant, PathBuf)>>,
 }
@@ -71,16 +74,8 @@ impl Sources {
         Self::new("/".as_ref(), vec![file], cflags, None)
     }
 
-    pub fn directory(&self) -> &Path {
-        &self.directory
-    }
-
     pub fn project(&self) -> Option<&Project> {
         self.project.as_ref()
-    }
-
-    pub fn cflags(&self) -> &[String] {
-        &self.cflags
     }
 
     fn cargo(&self) -> Option<&Cargo> {
@@ -89,6 +84,21 @@ impl Sources {
 
     pub fn is_crate(&self) -> bool {
         self.cargo().is_some()
+    }
+
+    /// The Rust in the manifest that exports a crate's allocator.
+    pub fn export(&self) -> Option<&str> {
+        self.cargo()?.export.as_deref()
+    }
+
+    /// The libraries that have been built so far.
+    pub fn builds(&self) -> Vec<(Variant, PathBuf)> {
+        self.known.libraries.lock().expect("nothing panics under it").clone()
+    }
+
+    /// Takes those of another process, which spares this one the look at every file.
+    pub fn adopt(&self, builds: &[(Variant, PathBuf)]) {
+        self.known.libraries.lock().expect("nothing panics under it").extend_from_slice(builds);
     }
 
     /// The target of a C or C++ project, if it has a name.
@@ -166,15 +176,16 @@ impl Sources {
 
     /// The log of the build stays beside the library, with the ending `log`.
     pub fn build(&self, variant: Variant) -> Result<PathBuf, Error> {
-        let libraries = || self.known.libraries.lock().expect("nothing panics under it");
-        if let Some((_, library)) = libraries().iter().find(|(built, _)| *built == variant) {
-            return Ok(library.clone());
+        if let Some((_, library)) = self.builds().into_iter().find(|(built, _)| *built == variant) {
+            return Ok(library);
         }
         let library = match self.cargo() {
             Some(cargo) => self.build_crate(cargo, variant)?,
             None => self.with_units(|units| units.build(variant))?,
         };
-        libraries().push((variant, library.clone()));
+        // This takes seconds for a large library, which are better spent now than in a search's time.
+        (variant == Variant::Scheduled).then(|| crate::call_sites::call_sites(&library));
+        self.adopt(&[(variant, library.clone())]);
         Ok(library)
     }
 
@@ -238,13 +249,36 @@ impl Sources {
     }
 
     /// The folder that holds the code.
-    pub fn root(&self) -> PathBuf {
-        let root = match &self.project {
-            Some(Project::Cargo(cargo)) => cargo.locate(&self.directory).map_or(self.directory.clone(), |it| it.0),
-            Some(Project::Cmake(cmake)) => self.directory.join(&cmake.source),
-            _ => self.directory.clone(),
+    pub fn root(&self) -> &Path {
+        self.known.root.get_or_init(|| {
+            let root = match &self.project {
+                Some(Project::Cargo(cargo)) => cargo.locate(&self.directory).map_or(self.directory.clone(), |it| it.0),
+                Some(Project::Cmake(cmake)) => self.directory.join(&cmake.source),
+                _ => self.directory.clone(),
+            };
+            root.canonicalize().unwrap_or(root)
+        })
+    }
+
+    /// How it is built, for a report.
+    pub fn recipe(&self) -> Vec<String> {
+        let (title, target) = match &self.project {
+            Some(Project::Cargo(Cargo { features, default_features, profile, export, .. })) => {
+                let defaults = if *default_features { "" } else { " --no-default-features" };
+                let features: String = features.iter().map(|name| format!(" --features {name}")).collect();
+                let command = format!("cargo build --profile {profile}{defaults}{features}");
+                return [command].into_iter().chain(export.iter().map(|code| code.trim().into())).collect();
+            }
+            Some(Project::Cmake(cmake)) => ([&["cmake".into()], &cmake.flags[..]].concat().join(" "), self.target()),
+            Some(Project::CompileCommands(_)) => ("compile_commands.json".into(), self.target()),
+            None => (String::new(), None),
         };
-        root.canonicalize().unwrap_or(root)
+        let version = crate::toolchain::run(self.compiler().arg("--version")).map(|it| it.stdout).unwrap_or_default();
+        let compiler = String::from_utf8_lossy(&version).lines().next().unwrap_or_default().into();
+        let cache = cache::directory().unwrap_or_default().to_string_lossy().into_owned();
+        let flags: Vec<_> = self.cflags.iter().filter(|flag| !flag.contains(&cache)).cloned().collect();
+        let target = target.map(|name| format!("target {name}")).unwrap_or_default();
+        [title, target, compiler, flags.join(" ")].into_iter().filter(|line| !line.is_empty()).collect()
     }
 
     /// A file of the build as the user would name it: from the manifest's folder, if it lies in that.
@@ -259,6 +293,12 @@ impl Sources {
     pub(crate) fn compiler(&self) -> Command {
         self.known.units.get().map_or_else(cc, Units::linker)
     }
+}
+
+/// Lets sources that are a port find its header.
+pub fn with_port_header(cflags: &[String]) -> Result<Vec<String>, Error> {
+    let header = cache::store("lma_port.h", lma_port::C_HEADER)?;
+    Ok([cflags, &[format!("-I{}", header.with_file_name("").display())]].concat())
 }
 
 /// The runtime that a library needs if it was compiled for coverage, by the lab or by its author.

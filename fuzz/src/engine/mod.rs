@@ -82,12 +82,15 @@ impl Drop for Job {
 }
 
 pub(crate) fn save_config(config: &Config) -> anyhow::Result<()> {
-    Ok(std::fs::write(config.scratch.join("config.json"), serde_json::to_vec(config)?)?)
+    // An engine uses the very builds that the session has, even if the sources are edited meanwhile.
+    let builds: Vec<_> = config.candidates.iter().flat_map(|it| &it.sources).map(|it| it.builds()).collect();
+    Ok(std::fs::write(config.scratch.join("config.json"), serde_json::to_vec(&(config, builds))?)?)
 }
 
 /// Runs an engine until its session ends it.
 pub fn serve(engine: Engine, scratch: &Path, seed: u32) -> anyhow::Result<()> {
-    let config: Config = serde_json::from_slice(&std::fs::read(scratch.join("config.json"))?)?;
+    let (config, builds): (Config, Vec<Vec<_>>) = serde_json::from_slice(&std::fs::read(scratch.join("config.json"))?)?;
+    config.candidates.iter().flat_map(|it| &it.sources).zip(builds).for_each(|(it, builds)| it.adopt(&builds));
     let session = UnixDatagram::unbound()?;
     session.connect(config.socket())?;
     let search = Search::new(&config, Some(session))?;

@@ -185,7 +185,7 @@ impl Replayer {
         options: &Options,
         is_observed: bool,
     ) -> Result<Observed, lmatrace::Error> {
-        let run = match self.build_for(header) {
+        let mut run = match self.build_for(header) {
             Ok((build, pools)) => {
                 Session::new(build, &pools[usize::from(options.resets)], options, header, is_observed).run(events)?
             }
@@ -197,6 +197,7 @@ impl Replayer {
             reason = run.verdict.reason,
             "replayed"
         );
+        run.verdict.finding.iter_mut().for_each(|finding| finding.options.clone_from(&header.env));
         let blocked = run.verdict.finding.as_ref().and_then(|_| self.blocked_by_guess());
         Ok(blocked.map_or(run, Observed::from))
     }

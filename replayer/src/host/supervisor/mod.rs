@@ -26,6 +26,7 @@ use lma_oracle::graph::LoggedCall;
 use memory::HeapMeter;
 use spawner::Spawner;
 use symbols::Symboliser;
+pub use symbols::{past_reporting, source_name};
 
 /// How often a busy worker is looked at.
 const TICK: Duration = Duration::from_millis(20);
@@ -116,7 +117,7 @@ impl Supervisor {
             options: Options::default(),
             library: candidate.library.clone(),
             detector: candidate.detector.clone(),
-            symboliser: RefCell::default(),
+            symboliser: symbols::Symboliser::new(candidate.sources.clone()).into(),
             pid: None,
             is_running: false,
             is_executing: false,

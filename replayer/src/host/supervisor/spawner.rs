@@ -62,6 +62,8 @@ impl Spawner {
             unsafe { command.pre_exec(|| Ok(_ = libc::personality(libc::ADDR_NO_RANDOMIZE as _))) };
         }
         let process = command
+            // The lab takes the stack itself. Rust's is slow, and would push the panic's message out of the output.
+            .env("RUST_BACKTRACE", "0")
             .envs(env)
             .env("GLIBC_TUNABLES", tunables.map_or(TLS_TUNABLE.into(), |theirs| format!("{TLS_TUNABLE}:{theirs}")))
             .env(worker::SPAWNER_VARIABLE, "1")

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use foldhash::HashMap;
+use lma_candidate::Sources;
 use lma_sys::{SourceFrame, Symbols};
 use procfs::process::{MMapPath, Process};
 
@@ -25,10 +26,16 @@ const REPORTING: [&str; 12] = [
 ];
 
 /// Keeps the files that it has read, since a reduction meets the same crash thousands of times.
-#[derive(Default)]
-pub struct Symboliser(HashMap<PathBuf, Option<Symbols>>);
+pub struct Symboliser {
+    files: HashMap<PathBuf, Option<Symbols>>,
+    sources: Option<Sources>,
+}
 
 impl Symboliser {
+    pub fn new(sources: Option<Sources>) -> Self {
+        Self { files: HashMap::default(), sources }
+    }
+
     /// Stops where the lab's own frames begin, unless those are all that there is.
     pub fn frames(&mut self, worker: Option<Process>, addresses: impl Iterator<Item = u64>) -> Vec<Frame> {
         let lab = std::env::current_exe().unwrap_or_default();
@@ -41,7 +48,7 @@ impl Symboliser {
                 break;
             }
             has_left_lab |= *path != lab;
-            let symbols = self.0.entry(path.clone()).or_insert_with(|| Symbols::open(path)).as_ref();
+            let symbols = self.files.entry(path.clone()).or_insert_with(|| Symbols::open(path)).as_ref();
             let in_file = address - map.address.0 + map.offset;
             let offset = symbols.and_then(|symbols| symbols.address_of(in_file)).unwrap_or(in_file);
             let found = symbols.map_or(vec![SourceFrame::default()], |symbols| symbols.frames(offset));
@@ -49,8 +56,7 @@ impl Symboliser {
                 module: file_name(path),
                 offset,
                 function: frame.function.clone(),
-                // Reports are passed on, and a directory can hold a user's name.
-                file: frame.file.as_ref().map(|file| file_name(file.as_ref())),
+                file: frame.file.as_ref().map(|file| source_name(file, self.sources.as_ref().map(Sources::root))),
                 line: frame.line,
                 is_inlined: depth + 1 < found.len(),
             }));
@@ -63,13 +69,36 @@ fn file_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }
 
+/// The path from the top of the candidate's project, of a crate in Cargo's registry or of Rust's library. Any other
+/// directory is left out, since reports are passed on and it can hold a user's name.
+pub fn source_name(file: &str, root: Option<&Path>) -> String {
+    let real = Path::new(file).canonicalize().unwrap_or(file.into());
+    let in_crate =
+        ["/registry/src/", "/rustc/"].iter().find_map(|mark| Some(file.split_once(mark)?.1.split_once('/')?.1));
+    let own = root.and_then(|root| real.strip_prefix(root).ok()?.to_str());
+    in_crate.or(own).map_or(file_name(&real), Into::into)
+}
+
+fn only_reports(frame: &Frame) -> bool {
+    frame.function.iter().any(|name| REPORTING.iter().any(|part| name.contains(part)))
+}
+
+/// Such as `core::slice::index::slice_index_fail`. A crate has its own copy of those.
+fn is_of_rust(frame: &Frame) -> bool {
+    frame.function.iter().any(|name| ["core::", "std::", "alloc::"].iter().any(|start| name.starts_with(start)))
+        && frame.file.as_ref().is_none_or(|file| file.ends_with(".rs"))
+}
+
+/// The stack from the function that found the failure, without those that only reported it.
+pub fn past_reporting(frames: &[Frame]) -> &[Frame] {
+    let reporting = frames.iter().rposition(|frame| !frame.is_inlined && only_reports(frame));
+    &frames[reporting.map_or(0, |index| index + 1)..]
+}
+
 /// The innermost function of the candidate that did more than report the failure. One that was inlined does not
 /// count, so that a build without debug information gives the same answer.
 pub fn culprit<'a>(frames: &'a [Frame], library: &Path) -> Option<&'a str> {
     let module = file_name(&library.canonicalize().ok()?);
-    let only_reports = |frame: &Frame| {
-        !frame.is_inlined && frame.function.iter().any(|name| REPORTING.iter().any(|part| name.contains(part)))
-    };
-    let callers = &frames[frames.iter().rposition(only_reports).map_or(0, |index| index + 1)..];
-    callers.iter().filter(|frame| frame.module == module && !frame.is_inlined).find_map(|it| it.function.as_deref())
+    let is_own = |frame: &&Frame| frame.module == module && !frame.is_inlined && !is_of_rust(frame);
+    past_reporting(frames).iter().filter(is_own).find_map(|frame| frame.function.as_deref())
 }
