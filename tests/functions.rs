@@ -78,6 +78,26 @@ fn a_defect_in_each_function_of_a_region_is_found() {
     }
 }
 
+#[test]
+fn a_heap_that_ends_races_with_other_threads_and_can_leak_its_record() {
+    let lab = Lab::new();
+    let made = "attach; t1 heap_new heap=h1 with=ex_heap_new; t1 alloc o1 heap=h1 size=8 with=ex_heap_alloc";
+    let more = "t1 alloc o2 heap=h1 size=8 with=ex_heap_alloc; t2 barrier";
+    lab.trace(
+        "race.txt",
+        &format!("{made}; {more}; t1 heap_delete heap=h1 with=ex_heap_delete; t2 free o2; t2 free o1"),
+    );
+    let round = made.replace("attach", "snapshot").replace("t1 ", "");
+    lab.trace("cycle.txt", &format!("{round}; heap_destroy heap=h1 with=ex_heap_destroy; free o1; snapshot"));
+    for (defect, command) in [("racy_delete", "explore schedules race.txt"), ("heap_record", "replay cycle.txt")] {
+        let codes = [defect, ""].map(|defect| {
+            manifest(&lab, "heaps", defect, ["", ""]);
+            lab.run(&format!("{command} -a it.toml")).code
+        });
+        assert_eq!(codes, [1, 0], "{defect}");
+    }
+}
+
 /// Both allocators abort at a call that their descriptions do not allow.
 #[test]
 fn a_search_makes_only_the_calls_that_a_description_allows() {
@@ -102,7 +122,9 @@ fn a_search_makes_only_the_calls_that_a_description_allows() {
             searched["findings"] == Value::Array(Vec::new()) && searched["calls"].as_u64() > Some(0),
             "{searched:#}"
         );
-        assert_eq!(searched["inconclusive"], 0, "{searched:#}");
+        // A few may end at the limit on memory. Calls that a replay refuses would end far more.
+        let count = |name: &str| searched[name].as_u64().unwrap();
+        assert!(count("inconclusive") <= 3 + count("traces") / 100, "{searched:#}");
     }
 }
 
@@ -117,6 +139,33 @@ fn plain_traces_run_on_an_allocator_that_needs_a_region_under_both_bindings() {
         let compared = lab.run(&format!("compare it.txt -a it.toml --binding {binding} --json")).json();
         assert_eq!(compared["allocators"][0]["status"], "PASS", "{compared:#}");
     }
+}
+
+#[test]
+fn a_mark_may_know_its_heap() {
+    let lab = Lab::new();
+    lab.write(
+        "stack.c",
+        "#include <stdlib.h>
+         struct stack { char *top; _Alignas(16) char bytes[4096]; };
+         struct mark { struct stack *stack; char *top; } saved;
+         void *stack_new(void) { struct stack *it = malloc(sizeof *it); it->top = it->bytes; return it; }
+         void *stack_alloc(struct stack *it, size_t size) { return (it->top += 256) - 256; }
+         void *stack_mark(struct stack *it) { saved = (struct mark){it, it->top}; return &saved; }
+         void stack_rewind(struct mark *mark) { mark->stack->top = mark->top; }",
+    );
+    lab.write(
+        "it.toml",
+        "sources = ['stack.c']\nfunction = [{ name = 'stack_new', does = 'heap_new' },
+         { name = 'stack_alloc', does = 'alloc', args = ['heap', 'size'] },
+         { name = 'stack_mark', does = 'mark', args = ['heap'] },
+         { name = 'stack_rewind', does = 'rewind', args = ['mark'] }]",
+    );
+    let alloc = |object| format!("alloc o{object} heap=h1 size=100 with=stack_alloc");
+    let start = format!("heap_new heap=h1 with=stack_new; {}; mark heap=h1 with=stack_mark; {}", alloc(1), alloc(2));
+    lab.trace("it.txt", &format!("{start}; rewind heap=h1 with=stack_rewind; {}", alloc(3)));
+    let verdict = lab.run("replay it.txt -a it.toml --json").json();
+    assert!(verdict["status"] == "PASS" && verdict["refused"] == 0, "{verdict:#}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use lmatrace::{Call, Entry, Label, Verb};
 use serde::{Deserialize, Serialize};
 
 use crate::contract::{Contract, ReallocZero};
-use crate::function::{Does, Function, Value};
+use crate::function::{Arg, Does, Function, MOST_ARGS, Value};
 use crate::interface::{Interface, Request, Role};
 use crate::traits::Traits;
 
@@ -55,6 +55,12 @@ impl Description {
         let mut this = Self::from(functions);
         if this.iter().any(|function| function.binds_blocks) {
             this.edit().iter_mut().filter(|it| it.takes(Value::Heap)).for_each(|function| function.binds_blocks = true);
+        }
+        // A mark may know its heap. The lab passes that all the same, in a register that the function ignores.
+        if this.iter().any(|function| function.does == Does::Mark && function.takes(Value::Heap)) {
+            let lacks_it =
+                |it: &&mut Function| it.takes(Value::Mark) && !it.takes(Value::Heap) && it.args.len() < MOST_ARGS;
+            this.edit().iter_mut().filter(lacks_it).for_each(|rewind| rewind.args.push(Arg::Value(Value::Heap)));
         }
         while let Some((index, cause)) = this.iter().enumerate().find_map(|(at, it)| Some((at, this.lack(it)?))) {
             let function = this.edit().remove(index);

@@ -260,7 +260,7 @@ impl Op {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn object_mut(&mut self) -> Option<&mut ObjectId> {
         match self {
             Op::Alloc { object, failed: false, .. }
@@ -282,7 +282,7 @@ impl Op {
     }
 
     /// The bytes requested in all, or `u64::MAX` where a `calloc` overflows.
-    #[inline]
+    #[inline(always)]
     pub fn size(&self) -> Option<u64> {
         match *self {
             Op::Alloc { size, .. } | Op::Realloc { size, .. } | Op::Inherit { size, .. } => Some(size),

@@ -162,7 +162,7 @@ void *dut_realloc(void *block, size_t size)
     void *moved = take(size, 16);
     if (block && moved) {
         size_t kept = header_of(block)->capacity < size ? header_of(block)->capacity : size;
-        memcpy(moved, block, has("short_copy") ? kept - 1 : kept);
+        memcpy(moved, block, has("short_copy") && kept ? kept - 1 : kept);
         dut_free(block);
     } else if (block && has("failure_clears")) {
         memset(block, 0, 1);

@@ -199,14 +199,18 @@ static void sweep(struct heap *heap, size_t depth)
 
 void ex_heap_delete(struct heap *heap)
 {
-    pthread_mutex_lock(&lock);
+    int takes_lock = !has("racy_delete");
+    if (takes_lock)
+        pthread_mutex_lock(&lock);
     if (has("heap_delete") && heap->count > 2)
         scribble(heap->newest);
     while (own(heap)->newest)
         leave(heap->newest);
-    pthread_mutex_unlock(&lock);
+    if (takes_lock)
+        pthread_mutex_unlock(&lock);
     *(volatile int *)&heap->magic = 0;
-    free(heap);
+    if (!has("heap_record"))
+        free(heap);
 }
 
 void ex_heap_destroy(struct heap *heap)

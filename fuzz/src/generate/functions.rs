@@ -11,7 +11,9 @@ use lmatrace::{Call, Event, HeapId, ObjectId, Op, Pattern, ThreadId, Trace, Vali
 
 /// Larger blocks go to a function that zeroes only if the trace has budgeted for that.
 const MOST_ZEROED: u64 = 1 << 20;
-const MOST_EXTENSIONS: usize = 16;
+/// An allocator may keep its regions and its marks in small tables.
+const MOST_EXTENSIONS: usize = 7;
+const MOST_MARKS: usize = 4;
 
 /// What the generators know of a description.
 #[derive(Default)]
@@ -275,8 +277,13 @@ impl<'a> Writer<'a> {
         match call.verb {
             Verb::HeapNew if self.state.exiting.contains(&thread) => return false,
             Verb::HeapNew => call.heap = self.state.latest_heap.saturating_add(1),
+            Verb::Mark if marks == MOST_MARKS => return false,
+            // One that remembers only its latest mark would keep what lies between two, which is no leak.
+            Verb::Mark if marks > 0 && self.has_cycles && !self.usable.iter().any(|it| it.takes(Value::Mark)) => {
+                return false;
+            }
             Verb::Rewind if function.takes(Value::Mark) && marks > 1 && self.rng.u8(..3) == 0 => {
-                call.count = self.rng.usize(1..=marks.min(255)) as u8;
+                call.count = self.rng.usize(1..=marks) as u8;
             }
             Verb::FreeNull if function.takes(Value::OldSize) => call.size = self.state.latest_size,
             Verb::Extend if self.state.extensions == MOST_EXTENSIONS => return false,
@@ -486,6 +493,16 @@ impl<'a> Writer<'a> {
         }
         if self.push_past_marks(Event { op: written, ..event }, object.heap) {
             _ = if op.frees() { self.state.objects.remove(&id) } else { self.state.objects.insert(id, object) };
+            self.contend(thread, object.heap);
+        }
+    }
+
+    /// Once another thread has used a block of a heap, the owner often deletes or tidies that heap at the same time.
+    fn contend(&mut self, thread: ThreadId, home: HeapId) {
+        let heap = self.state.heaps[1..].iter().find(|heap| heap.id == home && heap.owner != thread);
+        if let Some(owner) = heap.map(|heap| heap.owner).filter(|_| self.rng.usize(..self.pace.min(8)) == 0) {
+            let verb = if self.rng.u8(..4) == 0 { Verb::Maintain } else { Verb::HeapDelete };
+            self.add(owner, verb, home);
         }
     }
 

@@ -42,7 +42,7 @@ pub fn find(candidate: &Candidate, try_calls: impl Fn(&Trace) -> Option<Verdict>
         let calls: String = trace.ops().map(|op| format!("\n    {op}")).collect();
         Some(format!(
             "the description of {} is probably wrong, since its first plain use fails with {what}{calls}\n  Check `does`, \
-             `args` and `returns` of each function in these calls. If they are right, add `confirmed = true` to that one, \
+             `args` and `returns` of each function in these calls, and the contract. If they are right, add `confirmed = true` to that one, \
              and the failure is a finding",
             culprit.mention()
         ))

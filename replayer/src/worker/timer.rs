@@ -17,7 +17,7 @@ use crate::protocol::message::{Report, Tally};
 use crate::protocol::shared::{Progress, View};
 use crate::protocol::timing::{SURVEYED_CELLS, Settings, part};
 use lma_candidate::calls::{Heap, TimedAction, TimedCell, TimedRun, TimedStep, Values};
-use lma_candidate::{Api, Candidate, ReallocZero, Role};
+use lma_candidate::{Api, Candidate, DefaultHeap, Function, ReallocZero, Role, Value};
 use lma_sys::{Mapping, PAGE, prefetch};
 
 /// A run that was over sooner than this has not waited for a processor.
@@ -76,7 +76,11 @@ impl Timer {
                 self.busy_nanos.fetch_add(busy.as_nanos() as u64, Relaxed);
             }
             Action::Survey => {
-                let tells_usable = self.candidate.interface.has(Role::UsableSize);
+                // A block may be from another thread's heap, unless there is only one.
+                let is_own = self.candidate.description.default_heap() == DefaultHeap::OfThread;
+                let takes_any = |it: &Function| it.conditions.is_empty() && !(is_own && it.takes(Value::Heap));
+                let tells_usable = self.candidate.interface.get(Role::UsableSize).is_some_and(takes_any);
+                let heap = self.heap.default_heap();
                 let (answers, _) = shared().call_times.as_chunks::<2>();
                 let cells = &cells[step.size as usize..];
                 for (index, (cell, [address, usable])) in cells.iter().take(SURVEYED_CELLS).zip(answers).enumerate() {
@@ -88,7 +92,7 @@ impl Timer {
                     let (block, size) = block_in(cell);
                     // SAFETY: it has the function, and the block is live.
                     let ask = || unsafe {
-                        self.heap.call(Role::UsableSize, Values { block, old_size: size, ..Values::default() })
+                        self.heap.call(Role::UsableSize, Values { block, old_size: size, heap, ..Values::default() })
                     };
                     address.store(block, Relaxed);
                     usable.store(if tells_usable && block != 0 { ask().result } else { 0 }, Relaxed);

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU16, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64};
 
 use foldhash::HashMap;
 use lma_candidate::calls::{Reply, Values};
@@ -25,7 +25,9 @@ pub struct Described {
     pub gives: [Traits; Role::COUNT],
     pub keeps: Traits,
     pub default_heap: DefaultHeap,
-    pub has_regions: bool,
+    pub has_regions: AtomicBool,
+    /// It has no other memory than those.
+    is_confined: bool,
     /// A block can be freed without its heap, and so can leave it.
     pub can_leave: bool,
     /// How many marks the default heap has.
@@ -53,7 +55,8 @@ impl Described {
             gives,
             keeps: interface.keeps(),
             default_heap,
-            has_regions: description.iter().any(|function| function.takes(Value::Region)),
+            has_regions: description.usual_init().is_some().into(),
+            is_confined: description.keeps_to_regions(),
             can_leave: description.has_free_without_heap(),
             depth: AtomicU16::new(0),
             abandoned: AtomicU64::new(0),
@@ -213,7 +216,7 @@ impl<'a> Interpreter<'a> {
 
     #[inline(never)]
     pub(super) fn check_place(&self, block: &Block) {
-        let is_confined = self.checker.candidate.description.keeps_to_regions();
+        let is_confined = self.checker.described.is_confined;
         regions::stray(&self.checker.heap.regions(), block, is_confined).into_iter().for_each(|it| self.report(it));
     }
 
@@ -225,6 +228,7 @@ impl<'a> Interpreter<'a> {
         // A region that grows takes its margin in.
         self.check_regions();
         let heap = &self.checker.heap;
+        self.checker.described.has_regions.store(true, Relaxed);
         let values =
             if named.function.takes(Value::Region) { heap.add_region(call).map(Some) } else { heap.grow_region(call) };
         match values {

@@ -142,7 +142,7 @@ impl<'a> Interpreter<'a> {
     }
 
     /// Marks the time inside the candidate, so that a crash there is told from a fault on a block that it returned.
-    #[inline]
+    #[inline(always)]
     pub(super) fn in_call<T>(&self, call: impl FnOnce() -> T) -> T {
         self.progress.mark(self.index, true);
         let result = call();
@@ -316,7 +316,7 @@ impl<'a> Interpreter<'a> {
             heap,
             depth,
         };
-        if described.has_regions {
+        if described.has_regions.load(Relaxed) {
             self.check_place(&block);
         }
         self.claim(&block, old.map(|_| "realloc"));
