@@ -136,6 +136,7 @@ fn plain_traces_run_on_an_allocator_that_needs_a_region_under_both_bindings() {
     for binding in ["dynamic", "static"] {
         let replayed = lab.run(&format!("replay it.txt -a it.toml --binding {binding} --json")).json();
         assert!(replayed["status"] == "PASS" && replayed["refused"] == 0, "{replayed:#}");
+        assert_eq!(replayed["emulated"][0], "free by leaving the block allocated");
         let compared = lab.run(&format!("compare it.txt -a it.toml --binding {binding} --json")).json();
         assert_eq!(compared["allocators"][0]["status"], "PASS", "{compared:#}");
     }

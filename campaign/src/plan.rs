@@ -175,8 +175,9 @@ impl Draft {
             self.add("coverage", self.on_sources(candidate, Work::Coverage(thresholds)));
         }
         if campaign.soak.is_some() && !is_collector {
-            let reclaims = candidate.contract.reclaims;
-            self.add("soak", if reclaims { Work::Soak } else { unsupported("by its contract it reuses no memory") });
+            // A soak frees one block at a time.
+            let reclaims = candidate.contract.reclaims && candidate.interface.has(lma_replayer::candidate::Role::Free);
+            self.add("soak", if reclaims { Work::Soak } else { unsupported("it does not reuse single freed blocks") });
         }
         if let Some(mutation) = &campaign.mutation {
             self.add("mutation", self.on_sources(candidate, Work::Mutation(mutation.mutants.get())));

@@ -100,6 +100,7 @@ impl Role {
             Role::Calloc => Some("calloc by clearing"),
             Role::Realloc => Some("realloc by copying"),
             Role::AlignedAlloc => Some("alignment by over-allocating"),
+            Role::Free => Some("free by leaving the block allocated"),
             Role::FreeBatch => Some("batch free by single frees"),
             _ => None,
         }
@@ -152,8 +153,9 @@ impl Interface {
         Role::iter().filter_map(|role| Some((role, self.get(role)?)))
     }
 
-    /// What the lab does in the candidate's stead when it is asked for these.
+    /// What the lab does in the candidate's stead when it is asked for these, and to free.
     pub fn emulated(&self, roles: impl Iterator<Item = Role>) -> Vec<String> {
+        let roles = [Role::Free].into_iter().chain(roles.filter(|&role| role != Role::Free));
         let missing = roles.filter(|&role| self.has(Role::Malloc) && !self.has(role));
         missing.filter_map(Role::emulation).map(str::to_owned).collect()
     }

@@ -72,7 +72,7 @@ impl Region {
 fn open(pages: Range<usize>) -> io::Result<()> {
     let start = std::ptr::with_exposed_provenance_mut(pages.start);
     // SAFETY: the pages are part of a region's reservation.
-    Ok(unsafe { mm::mprotect(start, pages.len(), MprotectFlags::READ | MprotectFlags::WRITE)? })
+    unsafe { mm::mprotect(start, pages.len(), MprotectFlags::READ | MprotectFlags::WRITE) }.map_err(Into::into)
 }
 
 fn fill(margin: Range<usize>, byte: u8) {

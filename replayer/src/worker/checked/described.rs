@@ -123,7 +123,9 @@ impl<'a> Interpreter<'a> {
         let index = || description.iter().map(|function| function.label.digest()).zip(0..).collect();
         let [digest, fields] = self.detail().operands;
         let function = &description[self.checker.described.indices.get_or_init(index)[&digest]];
-        self.checker.heap.obstacle(function).into_iter().for_each(|cause| worker::conclude(&Report::Blocked(cause)));
+        if let Some(cause) = self.checker.heap.obstacle(function) {
+            worker::conclude(&Report::Blocked(cause));
+        }
         let call = call_of(step, fields, function.label);
         let named =
             Named { function, heap: call.heap, handle: self.handle(call.heap), depth: self.depth_of(call.heap) };
