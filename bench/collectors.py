@@ -5,6 +5,7 @@
     bench/collectors.py [NAME...]
 
 It fails unless each bug is found and reduced, with a reproducer that fails with the bug and passes on Lua as released.
+The name `none` stands for no bug, and then nothing must be found.
 """
 
 import argparse
@@ -53,7 +54,7 @@ def plant(folder: Path, number: int, name: str, bug: dict[str, Any]) -> None:
 
 
 def hunt(args: argparse.Namespace, manifest: Path, released: Path, seed: int) -> tuple[bool, str]:
-    """Fuzzes from an empty corpus, and gives whether that succeeded and the cells of a row."""
+    """Fuzzes from an empty corpus, and gives whether that went as it should and the cells of a row."""
     out = manifest.with_suffix(f".{seed}")
     shutil.rmtree(out, ignore_errors=True)
     options = ["--time", f"{args.seconds}s", "--jobs", args.jobs, "--seed", str(seed), "--max-findings", "1", "--json"]
@@ -61,10 +62,10 @@ def hunt(args: argparse.Namespace, manifest: Path, released: Path, seed: int) ->
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if not done.stdout:
         raise SystemExit(done.stderr)
-    findings = json.loads(done.stdout)["findings"]
-    if not findings:
-        return False, "not found | | |"
-    finding, program = findings[0], out / "repro"
+    result = json.loads(done.stdout)
+    if not result["findings"]:
+        return manifest.stem == "none" and result["status"] == "PASS", f"| | nothing in {result['traces']} traces |"
+    finding, program = result["findings"][0], out / "repro"
     subprocess.run(["cc", finding["reproducer"], "-o", program, "-pthread", "-ldl"], check=True)
     codes = [subprocess.run(run, capture_output=True, check=False).returncode for run in ([program], [program, released])]
     row = f"{finding['found_after']:.1f} | {finding['calls']} | `{finding['signature']}` | {codes[0]}, {codes[1]}"
@@ -72,7 +73,7 @@ def hunt(args: argparse.Namespace, manifest: Path, released: Path, seed: int) ->
 
 
 def main(args: argparse.Namespace, work: Path) -> int:
-    bugs = tomllib.loads((ROOT / "bench/lua-bugs.toml").read_text())
+    bugs = tomllib.loads((ROOT / "bench/lua-bugs.toml").read_text()) | {"none": {"fixed_by": ""}}
     if unknown := set(args.names) - set(bugs):
         raise SystemExit(f"no such bug: {', '.join(sorted(unknown))}")
     sources, released = released_sources(work), work / "released.so"
@@ -88,7 +89,7 @@ def main(args: argparse.Namespace, work: Path) -> int:
     for number, (name, bug) in enumerate(bugs.items(), 1):
         manifest = work / f"{name}.toml"
         manifest.write_text(f'sources = ["buggy/core.c"]\ncflags = ["-O1", "-lm"]\nenv.LUA_BUG = "{number}"\n')
-        for seed in args.seed or [1] if name in (args.names or bugs) else []:
+        for seed in (args.seed or [1]) if name in (args.names or bugs) else []:
             has_succeeded, row = hunt(args, manifest, released, seed)
             failures += not has_succeeded
             print(f"| {name} | {bug.get('fixed_by', 'planted')} | {row} |", flush=True)

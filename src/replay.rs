@@ -5,7 +5,7 @@ use anyhow::Context;
 use indicatif::HumanCount;
 use lma_replayer::candidate::{Audit, Binding, Error};
 use lma_replayer::{Options, Replayer, Status, Verdict};
-use lmatrace::{Concurrency, Ending, Trace};
+use lmatrace::{Concurrency, Ending, ObjectId, Profile, Trace};
 
 use crate::{candidate, repeat, terminal};
 
@@ -22,11 +22,18 @@ pub struct Args {
     /// `static` builds the driver against the allocator with a C compiler, for direct calls
     #[arg(long, default_value_t, ignore_case = true, value_parser = terminal::one_of::<Binding>())]
     binding: Binding,
+    /// For a collector: say what keeps these objects alive at the end, or else the largest, as in --why-alive=o3,o7
+    #[arg(long, value_name = "OBJECTS", num_args = 0.., require_equals = true, value_delimiter = ',', value_parser = object, requires = "trace")]
+    why_alive: Option<Vec<ObjectId>>,
     #[command(flatten)]
     evidence: repeat::Args,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
+}
+
+fn object(text: &str) -> Result<ObjectId, &'static str> {
+    text.strip_prefix('o').unwrap_or(text).parse().map_err(|_| "an object is written like o3")
 }
 
 #[derive(serde::Serialize)]
@@ -44,7 +51,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let mut reader = terminal::open_trace(trace, Some("replaying"))?;
     let header = reader.header().clone();
-    let options = args.candidate.options(Options::default());
+    anyhow::ensure!(
+        args.why_alive.is_none() || header.profile == Profile::Collector,
+        "--why-alive needs a collector's trace"
+    );
+    let options = args.candidate.options(Options { why_alive: args.why_alive.clone(), ..Options::default() });
     let candidate = args.candidate.resolve().and_then(|candidate| candidate.with_binding(args.binding));
     let audit = candidate.as_ref().ok().and_then(|candidate| Some(candidate.driver.as_ref()?.audit));
     let (name, mut verdict) = match candidate {

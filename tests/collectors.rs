@@ -1,4 +1,4 @@
-//! Garbage collectors as candidates: the two reference collectors with their defects, and the real ones.
+//! Garbage collectors as candidates: the reference collectors with their defects, and the real ones.
 
 mod lab;
 
@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use lab::Lab;
 use serde_json::{Value, json};
 
-const SHAPES: [&str; 8] =
-    ["random", "chain", "fan", "cycles", "old-to-young", "changing-roots", "ephemerons", "finalizers"];
+const SHAPES: [&str; 9] =
+    ["random", "chain", "fan", "cycles", "old-to-young", "changing-roots", "ephemerons", "finalizers", "ages"];
 
 /// With `gc.toml` for one of the reference collectors.
 fn lab_with(collector: &str, defect: &str) -> Lab {
@@ -26,8 +26,8 @@ fn replay(lab: &Lab, trace: &Path, candidate: &str) -> Value {
 }
 
 /// Cargo builds it beside the tests, as a dependency of theirs.
-fn gc_arena() -> String {
-    std::env::current_exe().unwrap().with_file_name("liblma_gc_arena.so").to_str().unwrap().into()
+fn built_port(name: &str) -> String {
+    std::env::current_exe().unwrap().with_file_name(format!("liblma_{name}.so")).to_str().unwrap().into()
 }
 
 #[test]
@@ -97,7 +97,8 @@ fn assert_found(collector: &str, defects: &[(&str, &[&str])]) {
         // The search gives a reduction only so long, which a busy machine may not find enough.
         let trace = finding["trace"].as_str().unwrap();
         let reduced = lab.run(&format!("minimize {trace} -a gc.toml -o small.txt --json")).json();
-        assert!(reduced["calls"].as_u64().unwrap() <= 15, "{defect}: {}", lab.read("small.txt"));
+        let most = if collector == "concurrent" { 30 } else { 15 };
+        assert!(reduced["calls"].as_u64().unwrap() <= most, "{defect}: {}", lab.read("small.txt"));
     }
 }
 
@@ -129,6 +130,139 @@ fn defects_of_the_copying_collector_are_found_and_reduced() {
         "copying",
         &[("target_is_remembered", STALE), ("shared_object_is_copied_twice", STALE), ("data_is_scanned", data)],
     );
+}
+
+#[test]
+fn defects_of_the_counted_heap_are_found_and_reduced() {
+    let (kept, early): (&[&str], &[&str]) = (&["garbage_kept"], &["lost_object", "crash"]);
+    assert_found(
+        "counting",
+        &[
+            ("children_wait_for_the_collector", kept),
+            ("own_edge_counts_as_outside", kept),
+            ("failed_store_is_counted", kept),
+            ("store_of_same_target_is_not_counted", early),
+            ("cycle_is_freed_twice", early),
+            ("failed_store_says_it_is_done", &["lost_object", "wrong_edge"]),
+        ],
+    );
+}
+
+#[test]
+fn races_of_the_concurrent_marker_are_found_and_reduced() {
+    let defects = ["allocates_white", "no_first_handshake"];
+    assert_found("concurrent", &defects.map(|defect| (defect, &["lost_object", "wrong_edge", "crash"][..])));
+}
+
+#[test]
+fn only_a_concurrent_collector_runs_beside_its_mutator() {
+    let lines = "profile collector; concurrency controlled; new o1 slots=1 rooted; new o2; store o1 slot=0 target=o2; new o3; \
+                 t1 collect full; load o1 slot=0; store o1 slot=0 target=null; root o2; barrier; collect full";
+    for (collector, defect, status) in
+        [("concurrent", "", "PASS"), ("concurrent", "no_deletion_barrier", "FAIL"), ("tricolour", "", "UNSUPPORTED")]
+    {
+        let lab = lab_with(collector, defect);
+        lab.trace("trace.txt", lines);
+        let outcome = lab.run("explore schedules trace.txt --bound 1 -a gc.toml --json").json();
+        assert_eq!(outcome["status"], status, "{outcome:#}");
+    }
+}
+
+#[test]
+fn each_request_for_memory_is_refused_in_turn() {
+    for (defect, status) in [("", "PASS"), ("failed_store_is_counted", "FAIL")] {
+        let lab = lab_with("counting", defect);
+        lab.trace("trace.txt", "profile collector; new o1 slots=1 rooted; new o2; store o1 slot=0 target=o2");
+        assert_eq!(replay(&lab, Path::new("trace.txt"), "gc.toml")["status"], "PASS");
+        let outcome = lab.run("explore faults trace.txt -a gc.toml --json").json();
+        assert_eq!(outcome["status"], status, "{outcome:#}");
+        // Three calls ask once each, and again if they are refused.
+        assert!(status == "FAIL" || outcome["reason"].as_str().unwrap().contains("(10 fired)"), "{outcome:#}");
+    }
+}
+
+#[test]
+fn python_frees_at_once_what_is_in_no_cycle() {
+    let lab = Lab::new();
+    if !lab.has_allocator("python") {
+        return;
+    }
+    lab.trace(
+        "trace.txt",
+        "profile collector; new o1 slots=1 rooted; new o2 slots=1; store o1 slot=0 target=o2; new o3 slots=1; \
+         store o3 slot=0 target=o3; new o4; finalizer o4 resurrects; new o5 rooted; unroot o1; collect full",
+    );
+    let census = &replay(&lab, Path::new("trace.txt"), "python")["collector"];
+    assert_eq!(census["freed"], json!([{"event": 9, "objects": [1, 2]}, {"event": 10, "objects": [3]}]), "{census:#}");
+    assert_eq!([&census["finalizers_run"], &census["reachable_objects"]], [1, 2]);
+}
+
+#[test]
+fn a_loss_in_a_large_heap_shows_at_its_own_step() {
+    let objects: String = (2..5000).map(|id| format!("new o{id} rooted;")).collect();
+    let steps = "collect minor;".repeat(100);
+    let lines = format!(
+        "profile collector; new o1 slots=1 rooted; {objects} {steps} new o5000; store o1 slot=0 target=o5000; collect minor; \
+         store o1 slot=0 target=null"
+    );
+    let [faulty, sound] = ["no_write_barrier", ""].map(|defect| {
+        let lab = lab_with("copying", defect);
+        lab.trace("trace.txt", &lines);
+        replay(&lab, Path::new("trace.txt"), "gc.toml")
+    });
+    assert_eq!(
+        (&faulty["finding"]["signature"], &faulty["finding"]["event"]),
+        (&json!("lost_object:slot"), &json!(5102))
+    );
+    assert!(sound["status"] == "PASS" && sound["collector"]["partly_checked_steps"].as_u64() > Some(50), "{sound:#}");
+}
+
+#[test]
+fn what_is_still_alive_is_explained_by_its_path_and_its_bytes() {
+    let lab = lab_with("tricolour", "data_is_scanned");
+    let contract = "api = \"port\"\ncontract.collector = { capabilities = [\"raw_data\", \"finalizers\"], cycles = 0 }";
+    lab.manifest("conservative.toml", "collected/tricolour.c", "data_is_scanned", contract);
+    lab.trace(
+        "trace.txt",
+        "profile collector; new o1 slots=2 size=8 rooted; new o2 slots=2; store o1 slot=0 target=o2; new o3 size=100; \
+         store o2 slot=0 target=o3; new o4 size=1000; store o2 slot=1 target=o4; store o1 slot=1 target=o4; \
+         new o5 size=50; decoy o1 target=o5; collect full; new o6 size=7; new o7 size=3; finalizer o7",
+    );
+    let retention =
+        |words: &str| lab.run(&format!("replay trace.txt --json {words}")).json()["collector"]["retention"].take();
+    assert_eq!(
+        retention("-a conservative.toml --why-alive=o2,o5,o9"),
+        json!({
+            "reachable_bytes": 1140, "held_bytes": 3, "floating_bytes": 7, "conservative_bytes": 50, "leaked_bytes": 0,
+            "objects": [
+                {"object": 2, "bytes": 116, "path": "root -> o1 -0-> o2"},
+                {"object": 5, "bytes": 50, "path": "a word in the data of o1 -> o5"},
+                {"object": 9, "bytes": 0, "path": "it was never allocated"},
+            ],
+        })
+    );
+    let largest = retention("-a gc.toml --ignore garbage_kept --why-alive");
+    assert_eq!(
+        [&largest["leaked_bytes"], &largest["objects"][0]["bytes"], &largest["objects"][1]["object"]],
+        [50, 1140, 4]
+    );
+}
+
+#[test]
+fn the_collector_in_the_manual_passes_until_its_barrier_is_taken_out() {
+    let manual = include_str!("../docs/collectors.md").split_once("## Connecting a collector").unwrap().1;
+    let block = |language: &str| manual.split_once(&format!("```{language}\n")).unwrap().1.split_once("```").unwrap().0;
+    let lab = Lab::new();
+    lab.write("mine.toml", block("toml"));
+    lab.write("mine.c", block("c"));
+    assert_eq!(lab.run("graph random -a mine.toml -o random.lmat").code, 0);
+    assert_eq!(replay(&lab, Path::new("random.lmat"), "mine.toml")["status"], "PASS");
+
+    let without_barrier: String =
+        block("c").split_inclusive('\n').filter(|line| !line.contains("the barrier")).collect();
+    lab.write("mine.c", without_barrier);
+    let outcome = lab.run("fuzz -a mine.toml --seed 1 --jobs 1 --time 10m --max-findings 1 --json").json();
+    assert_eq!(outcome["findings"][0]["signature"], "lost_object:slot", "{outcome:#}");
 }
 
 #[test]
@@ -251,9 +385,10 @@ fn interleavings_find_what_needs_as_many_steps_as_the_bound() {
 fn sound_collectors_pass_every_shape() {
     let lab = lab_with("tricolour", "");
     lab.manifest("copying.toml", "collected/copying.c", "", "api = \"port\"");
-    let arena = gc_arena();
-    let boehm = lab.has_allocator("boehm").then_some("boehm");
-    for candidate in ["gc.toml", "copying.toml", &arena].into_iter().chain(boehm) {
+    lab.manifest("counting.toml", "collected/counting.c", "", "api = \"port\"");
+    let [arena, dumpster] = ["gc_arena", "dumpster"].map(built_port);
+    let installed = ["boehm", "python"].into_iter().filter(|name| lab.has_allocator(name));
+    for candidate in ["gc.toml", "copying.toml", "counting.toml", &arena, &dumpster].into_iter().chain(installed) {
         for shape in SHAPES {
             assert_eq!(
                 lab::outcome(lab.command(&format!("graph {shape} --size 1500 -o shape.lmat -a")).arg(candidate)).code,

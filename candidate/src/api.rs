@@ -24,6 +24,7 @@ pub enum Api {
     Collector,
     Boehm,
     Lua,
+    Python,
     /// Does nothing and serves no memory: the cost of the replay itself.
     Empty,
 }
@@ -31,7 +32,7 @@ pub enum Api {
 impl Api {
     /// The one that a library with these exports has.
     pub(crate) fn of(exports: &BTreeSet<String>) -> Self {
-        [Api::Port, Api::Rust, Api::Allocator, Api::Libmemalloc, Api::Collector, Api::Boehm, Api::Lua]
+        [Api::Port, Api::Rust, Api::Allocator, Api::Libmemalloc, Api::Collector, Api::Boehm, Api::Lua, Api::Python]
             .into_iter()
             .find(|api| api.missing(exports).is_none())
             .unwrap_or_default()
@@ -47,6 +48,7 @@ impl Api {
             Api::Collector => &[lma_port::collector::TABLE],
             Api::Boehm => &["GC_malloc", "GC_gcollect"],
             Api::Lua => &["lua_newstate", "lua_newuserdatauv"],
+            Api::Python => &["Py_InitializeEx", "PyGC_Enable"],
             Api::Malloc | Api::Empty => &[],
         };
         needed.iter().copied().find(|&symbol| !exports.contains(symbol))
@@ -65,7 +67,7 @@ impl Api {
             Api::Rust => &[include_str!("../interfaces/rust.toml")],
             Api::Allocator => &[include_str!("../interfaces/allocator.toml")],
             Api::Libmemalloc => &[include_str!("../interfaces/libmemalloc.toml")],
-            Api::Collector | Api::Boehm | Api::Lua => &[],
+            Api::Collector | Api::Boehm | Api::Lua | Api::Python => &[],
         };
         let functions = files.iter().flat_map(|text| {
             let text = text.replace("\"{context}\"", "{ table = \"lma_port_v1\", slot = 1 }");

@@ -161,9 +161,9 @@ impl Candidate {
         variables.iter().all(|(name, value)| self.has_option(name, value))
     }
 
-    /// Whether the controlled scheduler applies to it. A collector's threads take turns anyway.
+    /// Whether the controlled scheduler applies to it.
     pub fn is_controllable(&self) -> bool {
-        self.sources.is_some() && self.detector.is_none() && self.contract.collector.is_none()
+        self.sources.is_some() && self.detector.is_none() && self.contract.allows_overlap()
     }
 
     /// The same candidate with a library from [`Sources::build_at`].

@@ -17,6 +17,9 @@ unsafe extern "C" {
     safe static lma_lua_table: Collector;
     safe static lma_boehm_runtime: Runtime;
     safe static lma_lua_runtime: Runtime;
+    safe static lma_python_table: Collector;
+    safe static lma_python_runtime: Runtime;
+    fn lma_python_link(find: Find, library: *mut c_void) -> *const c_char;
     fn lma_boehm_link(find: Find, library: *mut c_void) -> *const c_char;
     fn lma_lua_link(find: Find, library: *mut c_void) -> *const c_char;
 }
@@ -49,6 +52,12 @@ fn adapter(api: Api) -> Option<Adapter> {
                 include_str!("../collectors/lua/edges.h"),
                 include_str!("../collectors/lua/port.c")
             ),
+        }),
+        Api::Python => Some(Adapter {
+            table: &lma_python_table,
+            runtime: &lma_python_runtime,
+            link: lma_python_link,
+            source: include_str!("../collectors/python.c"),
         }),
         _ => None,
     }

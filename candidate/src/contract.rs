@@ -174,6 +174,11 @@ impl Contract {
         self.collector.is_some() == (profile == Profile::Collector)
     }
 
+    /// Whether two calls may be under way at once. Most collectors' threads take turns.
+    pub fn allows_overlap(&self) -> bool {
+        self.collector.as_ref().is_none_or(|promises| promises.has(Feature::Concurrent))
+    }
+
     /// Adds what a collector's table `declares`. A manifest may claim fewer capabilities than that, and never more.
     pub(crate) fn within(self, declares: Option<Promises>) -> Result<Self, String> {
         let Some(declares) = declares else {

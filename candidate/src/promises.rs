@@ -28,6 +28,7 @@ pub enum Feature {
     Ways = port::WAYS,
     Tuning = port::TUNING,
     Counted = port::COUNTED,
+    Concurrent = port::CONCURRENT,
 }
 
 impl Feature {
@@ -72,6 +73,7 @@ impl Feature {
             Self::Ways => "chooses a way",
             Self::Tuning => "sets a parameter of the collector",
             Self::Counted => "relies on reference counts",
+            Self::Concurrent => "runs beside the mutator",
         }
     }
 }

@@ -83,6 +83,20 @@ pub const ENTRIES: &[Entry] = &[
         // Debian's name, Fedora's, Arch's and openSUSE's. Plain `liblua.so` may be Lua 5.5.
         ..entry("lua", Api::Lua, &["liblua5.4.so.0", "liblua-5.4.so", "liblua.so.5.4", "liblua5.4.so.5"])
     },
+    Entry {
+        packages: Some(Packages("libpython3-dev", "python3-libs", "python")),
+        ..entry(
+            "python",
+            Api::Python,
+            &[
+                "libpython3.14.so.1.0",
+                "libpython3.13.so.1.0",
+                "libpython3.12.so.1.0",
+                "libpython3.11.so.1.0",
+                "libpython3.10.so.1.0",
+            ],
+        )
+    },
     entry("empty", Api::Empty, &[]),
 ];
 

@@ -61,7 +61,8 @@ impl Class {
         let (is_threaded, is_brief) = (has(|event| event.thread != 0), trace.events.len() <= BRIEF_EVENTS);
         let is_cycle = has(|event| matches!(event.op, Op::Snapshot));
         match trace.header.concurrency {
-            // A collector's threads take turns, so they cost no more and have no races to find.
+            Concurrency::Controlled if trace.header.profile == Profile::Collector => Class::Contention,
+            // Otherwise a collector's threads take turns, so they cost no more and have no races to find.
             _ if trace.header.profile == Profile::Collector => Class::of_collector(trace),
             _ if is_cycle && release::is_asked_for(trace.ops()) => Class::Releases,
             _ if is_crowded(trace) => Class::Crowds,

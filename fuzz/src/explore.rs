@@ -115,8 +115,12 @@ pub fn explore(
     go_on: &(dyn Fn(u64) -> bool + Sync),
 ) -> anyhow::Result<Outcome> {
     let is_collector = trace.header.profile == Profile::Collector;
-    let is_for_collectors = matches!(strategy, Strategy::Interleavings { .. } | Strategy::StopTheWorld);
-    if is_for_collectors != is_collector && !matches!(strategy, Strategy::Faults) {
+    let applies = match strategy {
+        Strategy::Interleavings { .. } | Strategy::StopTheWorld => is_collector,
+        Strategy::Pct { .. } | Strategy::Exhaustive { .. } => replayer.candidate().contract.allows_overlap(),
+        _ => true,
+    };
+    if !applies {
         let reason = format!("this search does not apply to a trace of the {} profile", trace.header.profile);
         return Ok(Outcome { status: Status::Unsupported, reason, runs: 0, findings: Vec::new() });
     }

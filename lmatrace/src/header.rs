@@ -53,9 +53,10 @@ impl Header {
         }
     }
 
-    /// How the threads are run. A collector's calls never overlap, whatever `concurrency` says.
+    /// How the threads are run. A collector's calls overlap only under the controlled scheduler.
     pub fn schedule(&self) -> Concurrency {
-        if self.profile == Profile::Collector { Concurrency::Serial } else { self.concurrency }
+        let takes_turns = self.profile == Profile::Collector && self.concurrency != Concurrency::Controlled;
+        if takes_turns { Concurrency::Serial } else { self.concurrency }
     }
 }
 

@@ -84,7 +84,7 @@ LMA_PORT_EXPORT const struct lma_port_statistics lma_port_statistics_v1;
 
 /* A garbage collector defines lma_port_collector_v1 in place of all the tables above.
  *
- * The lab is its mutator. Calls never overlap, and a process has one heap. */
+ * The lab is its mutator. Calls never overlap unless it has LMA_CONCURRENT, and a process has one heap. */
 
 /* A reference to an object, or null. It need only stay valid until the next allocate or collect, which are the only
  * calls that may move or free objects. Across those the lab keeps references in roots alone. */
@@ -108,7 +108,8 @@ enum {
     LMA_PRESSURE = 1 << 12,   /* it asks may_allocate before it takes memory for itself */
     LMA_WAYS = 1 << 13,       /* set_way */
     LMA_TUNING = 1 << 14,     /* tune */
-    LMA_COUNTED = 1 << 15     /* an object that nothing refers to is freed within the call that made it so, and once */
+    LMA_COUNTED = 1 << 15,    /* an object that nothing refers to is freed within the call that made it so, and once */
+    LMA_CONCURRENT = 1 << 16  /* collect may run beside the mutator, as the end of this file describes */
 };
 
 enum { LMA_START, LMA_MARK, LMA_FINISH, LMA_MINOR, LMA_FULL };
@@ -209,17 +210,25 @@ struct lma_port_runtime {
     /* Is called before the collector's own open. */
     void (*open)(const struct lma_runtime_host *host);
     /* Any number up to 31, by which the following calls of allocate, set_root, store and set_finalizer choose among the
-     * runtime's ways of doing the same thing. It starts as 0. */
+     * runtime's ways of doing the same thing. It starts as 0. Those that collect, or take long, belong from 16 on. */
     void (*set_way)(uint8_t way);
     /* Any numbers. Parameter 0 is how eagerly it collects of its own accord, and starts as 0. As after collect, no
      * reference need stay valid. */
     void (*tune)(uint8_t parameter, uint8_t value);
-    /* The lab retains each reference that it goes on using, except the one from allocate, which comes retained. That
-     * keeps the object alive. It releases them all before it next calls allocate, collect or tune. */
+    /* The lab retains a reference that it goes on using as soon as it has got it, and once for each object. The one
+     * from allocate comes retained. That keeps the object alive. All are released before allocate, collect and tune. */
     void (*retain)(lma_ref object);
     void (*release)(lma_ref object);
 };
 LMA_PORT_EXPORT const struct lma_port_runtime lma_port_runtime_v1;
+
+/* With LMA_CONCURRENT, which needs LMA_THREADS and retain, the lab lends the collector threads. They only call collect,
+ * which may overlap any call of the one mutator. Between two calls the mutator is at a safepoint, and it holds only
+ * what it has retained and the result of its latest call.
+ *
+ * The lab may check the heap while a lent thread is stopped anywhere. So get_root, peek and view must never wait for
+ * one, a collector with a read barrier needs peek, and a finalizer sets its root before it tells the host. Only a
+ * collection that the mutator itself asks for counts among the cycles. */
 
 #ifdef __cplusplus
 }

@@ -22,6 +22,7 @@ pub const PRESSURE: u32 = 1 << 12;
 pub const WAYS: u32 = 1 << 13;
 pub const TUNING: u32 = 1 << 14;
 pub const COUNTED: u32 = 1 << 15;
+pub const CONCURRENT: u32 = 1 << 16;
 
 pub const START: c_int = 0;
 pub const MARK: c_int = 1;

@@ -3,7 +3,7 @@
 use foldhash::HashSet;
 use lma_oracle::graph::LoggedCall;
 use lmatrace::graph::GraphOp;
-use lmatrace::{Event, Op};
+use lmatrace::{Concurrency, Event, Op};
 
 use crate::calls::Statements;
 use crate::failure::Failure;
@@ -13,24 +13,50 @@ use crate::template::{self, Definition, define};
 pub fn events(failure: &Failure<'_>) -> (Vec<(Event, Statements)>, Vec<Definition>) {
     let check = failure.finding.assertion.as_ref().map(|assertion| format!("EXPECT({assertion})"));
     let mut used: HashSet<_> = check.iter().flat_map(|check| template::words(check)).collect();
-    let last_thread = failure.collector_calls.last().map_or(0, |call| call.thread);
-    let mut lines: Vec<_> = check.iter().map(|check| (last_thread, check.clone())).collect();
+    let mut lines = Vec::new();
     let mut variables = Vec::new();
     // A runtime that collects in the middle of a call also marks the references that it has handed out.
     let is_unusual = |op: GraphOp| op.way() != 0 || matches!(op, GraphOp::Refuse { .. } | GraphOp::Tune { .. });
     let do_loads_matter = failure.trace.ops().any(|op| matches!(op, Op::Graph(op) if is_unusual(op)));
-    for LoggedCall { thread, result, text, only_reads } in failure.collector_calls.iter().rev() {
+    for call @ LoggedCall { result, text, only_reads, .. } in failure.collector_calls.iter().rev() {
         let result = result.as_ref().filter(|result| used.contains(&result[..]));
         // Without an assertion, the last call is the one that did not return.
-        if !only_reads || do_loads_matter && !text.starts_with("view(") || result.is_some() || lines.is_empty() {
+        if !only_reads
+            || do_loads_matter && !text.starts_with("view(")
+            || result.is_some()
+            || lines.is_empty() && check.is_none()
+        {
             used.extend(template::words(text));
-            lines.push((*thread, result.map_or(text.clone(), |result| format!("{result} = {text}"))));
+            lines.push((call, result.map_or(text.clone(), |result| format!("{result} = {text}"))));
             variables.extend(result.map(|result| define(result, format!("static {} {result};", type_of(result)))));
         }
     }
     variables.reverse();
-    let lines = lines.into_iter().rev().map(|(thread, text)| (Event::new(thread, Op::Maintain), Statements::of(text)));
-    (lines.collect(), variables)
+    lines.reverse();
+    if failure.trace.header.schedule() == Concurrency::Controlled {
+        return (by_event(failure, &lines, check), variables);
+    }
+    let last_thread = failure.collector_calls.last().map_or(0, |call| call.thread);
+    let lines =
+        lines.into_iter().map(|(call, text)| (call.thread, text)).chain(check.map(|check| (last_thread, check)));
+    (lines.map(|(thread, text)| (Event::new(thread, Op::Maintain), Statements::of(text))).collect(), variables)
+}
+
+/// Keeps the trace's own events, so that the calls of one are paused where it is preempted. The check comes once all
+/// have returned.
+fn by_event(failure: &Failure<'_>, lines: &[(&LoggedCall, String)], check: Option<String>) -> Vec<(Event, Statements)> {
+    let event_of = |call: &LoggedCall| {
+        let mut own = failure.collector_calls.iter().filter(|it| it.thread == call.thread).map(|it| it.event);
+        if call.event == 0 { own.find(|&event| event != 0) } else { Some(call.event) }
+    };
+    let statements = |number| {
+        let texts: Vec<_> =
+            lines.iter().filter(|(call, _)| event_of(call) == Some(number)).map(|it| &it.1[..]).collect();
+        if texts.is_empty() { Statements::default() } else { Statements::of(texts.join(", ")) }
+    };
+    let events = failure.trace.events.iter().zip(1..).map(|(&event, number)| (event, statements(number)));
+    let main = failure.trace.events.first().map_or(0, |first| first.thread);
+    events.chain(check.map(|check| (Event::new(main, Op::Barrier), Statements::of(check)))).collect()
 }
 
 fn type_of(variable: &str) -> &'static str {

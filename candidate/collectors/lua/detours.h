@@ -6,6 +6,8 @@
 #define TEN(text) text text text text text text text text text text
 /* Calls a function at each height of the stack, so that once there is just not enough room. */
 #define AT_EACH_HEIGHT "local function heights(n, f, ...) if n > 0 then f() return heights(n - 1, f, n, ...) end end "
+/* More than the room that a C function is sure of, so that this frame is the one that comes to the stack's end. */
+#define MANY_LOCALS "local " TEN("a,a,") "a,a,a,a "
 #define GROW "local function grow(n) return n > 0 and 1 + grow(n - 1) or 0 end "
 
 static const char *const lua_detours[] = {
@@ -43,18 +45,19 @@ static const char *const lua_detours[] = {
     "local fs = {} for i = 1, 4 do local a, b = {}, {x} fs[i] = function() return a, b end step() b = {x} end "
     "for i = 1, 4 do local _, b = fs[i]() check(b[1] == x) end return (function() return x end)()",
     /* Keys that are removed during a traversal. */
-    "local t, n = {[{}] = 1, [{}] = 2, ['k' .. 1] = 3, [1 .. '" TEN("long ") "'] = 4, [function() end] = 5}, 0 "
-    "local co = create() resume(co, function(t) yield() for k in next, t do t[k] = nil n = n + 1 yield() end end, t) "
+    "local co, t, n = create(), {[{}] = 1, [{}] = 2, ['k' .. 1] = 3, [1 .. '" TEN("long ") "'] = 4, [function() end] = 5}, 0 "
+    "resume(co, function(t) yield() for k in next, t do t[k] = nil n = n + 1 yield() end end, t) "
     "for i = 1, 6 do resume(co) collect() end check(n == 5) return ...",
     /* Metamethods, at each height of the stack. */
     AT_EACH_HEIGHT "local v = ... local function m() return {v} end "
     "local t = setmetatable({}, {__index = m, __newindex = m, __add = m, __concat = m, __len = m, __lt = m, __call = m}) "
-    "heights(44, function() t.x = {} check(t < t and t.x[1] == (t + 1)[1] and (t .. 2 .. 3)[1] == t()[1]) end) "
+    "local function use() " MANY_LOCALS "t.x = {} return t < t and t.x[1] == (t + 1)[1] and (t .. 2)[1] == t()[1] end "
+    "heights(44, function() check(use()) end) "
     "return (#t)[1]",
     /* Metamethods that only a weak metatable holds, and which may therefore be gone. */
     AT_EACH_HEIGHT "local mt = setmetatable({}, {__mode = 'v'}) local t = setmetatable({}, mt) "
     "local function arm() mt.__call, mt.__index = function() return t end, function() return t end end "
-    "local function use() local a, b = t.x return t(1, 2) end "
+    "local function use() " MANY_LOCALS "a = t.x return t(1, 2) end "
     "heights(44, function() arm() pcall(use) end) return ...",
     /* Garbage whose finalizers allocate, fail, and come back for more. */
     GROW "local mt = {} function mt.__gc(o) check(o[1][1] == 7) o[2] = o[2] + 1 o[1] = {7} "

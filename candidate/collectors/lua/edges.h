@@ -4,9 +4,8 @@
  * A store that fails has changed no slot, unless its comment says otherwise. */
 
 /* The ways after these take a detour, and then store plainly. */
-enum { STORE_WAYS = 12 };
+enum { STORE_WAYS = 16 };
 enum { PLAIN, RAW, GENERIC, TYPED, BY_CODE, BY_CONSTANT, BY_UPVALUE, BY_PROXY, BY_ITSELF, AFTER_WEAK_PROXY, AFTER_REHASH };
-enum { BY_CONSTRUCTOR = STORE_WAYS - 1 };
 
 /* Pushes a table that passes new keys on to the value at this index. Its metatable may be weak. */
 static void lua_push_proxy(State *state, int index, int is_weak)
@@ -56,7 +55,7 @@ static void lua_assign(State *state, const struct header *header, int way)
         for (int round = 0; round < 2; round++)
             for (int extra = 0; extra < 5; extra++)
                 round == 0 ? lua_pushboolean(state, 1) : lua_pushnil(state), lua_rawseti(state, OBJECT, UNUSED_KEYS - extra);
-    } else if (way == BY_ITSELF && header->key == NEWINDEX_KEY && type == LUA_TSTRING) {
+    } else if (way >= BY_PROXY && header->key == NEWINDEX_KEY && type == LUA_TSTRING) {
         /* The assignment overwrites the very field that has led it to the table. */
         lua_createtable(state, 0, 0);
         lua_pushvalue(state, OBJECT);
@@ -113,7 +112,7 @@ static void lua_store_in_table(State *state, const struct header *header, int sl
             lua_type(state, TARGET) == LUA_TNIL ? lua_pushboolean(state, 1) : lua_pushvalue(state, TARGET);
             lua_assign(state, header, way);
         }
-    } else if (header->key == UNFINISHED && (way == BY_CONSTRUCTOR || way % 2) && (constructor = lua_take_companion(state))) {
+    } else if (header->key == UNFINISHED && way % 2 && (constructor = lua_take_companion(state))) {
         lua_make_room(state, state, header->slots + 4);
         for (int value = 0; value <= header->slots; value++)
             value == slot ? lua_pushvalue(state, TARGET) : lua_push_value(state, header, value);
@@ -299,10 +298,14 @@ static void lua_set_class(State *state, struct header *header, struct header wan
     *header = wanted;
 }
 
-/* After it has told the lab, a finalizer does one of these things. Ways from 16 on are called from Lua code. */
+static int lua_is_generational;
+
+/* After it has told the lab, a finalizer does one of these things. Ways from 16 on are called from Lua code. Since
+ * 5.4.4, Lua answers each call of lua_gc in a finalizer with -1. */
 static int lua_finalize(State *state)
 {
-    enum { NOTHING, ALLOCATES, STEPS, COLLECTS, SWITCHES_MODE, FAILS, RENEWS_METATABLE, TAKES_DETOUR, DEEDS };
+    enum { NOTHING, ALLOCATES, STEPS, COLLECTS, SWITCHES_MODE, FAILS, RENEWS_METATABLE, TAKES_DETOUR,
+           ENTERS_GENERATIONAL, ENTERS_INCREMENTAL, TAKES_MANY_STEPS, RESTARTS, DEEDS };
     lua_settop(state, OBJECT);
     lua_copy(state, 1, OBJECT);
     struct header *header = lua_header(state, OBJECT);
@@ -313,9 +316,16 @@ static int lua_finalize(State *state)
         lua_pushvalue(state, OBJECT);
         lua_pop_root(state, header->root, IN_TABLE);
     }
-    switch (header->finalizer_way % DEEDS) {
+    switch (header->finalizer_way % 16 % DEEDS) {
+    case RESTARTS: lua_gc(state, LUA_GCRESTART); /* fall through */
     case ALLOCATES: lua_run(state, "local t = {} for i = 1, 8 do t[i] = {'d' .. i} end", 0, 0); break;
     case STEPS: lua_step(state); break;
+    case TAKES_MANY_STEPS:
+        for (int step = 0; step <= header->variant; step++)
+            lua_step(state);
+        break;
+    case ENTERS_GENERATIONAL: lua_is_generational |= lua_gc(state, LUA_GCGEN, 0, 0) >= 0; break;
+    case ENTERS_INCREMENTAL: lua_is_generational &= lua_gc(state, LUA_GCINC, 0, 0, 0) < 0; break;
     case COLLECTS: lua_collect_all(state); break;
     case SWITCHES_MODE:
         if (lua_gc(state, LUA_GCINC, 0, 0, 0) == LUA_GCGEN)

@@ -96,6 +96,14 @@ static struct lua_block *lua_move(struct lua_block *old, size_t size)
     return moved;
 }
 
+void __asan_init(void) __attribute__((weak));
+
+/* AddressSanitizer also sees reads of a freed block, but only if that goes back to it. */
+static int lua_checks_blocks(void)
+{
+    return blocks.runtime->is_checked && !__asan_init;
+}
+
 static void *lua_memory(void *unused, void *address, size_t old_size, size_t size)
 {
     (void)unused;
@@ -108,11 +116,11 @@ static void *lua_memory(void *unused, void *address, size_t old_size, size_t siz
         if (old && old->header.id)
             blocks.host->freed(old->header.id);
         blocks.in_use -= old != NULL;
-        blocks.runtime->is_checked ? (void)lua_move(old, 0) : free(old);
+        lua_checks_blocks() ? (void)lua_move(old, 0) : free(old);
         return NULL;
     }
     if (size < SIZE_MAX / 2 && (!blocks.may_refuse || blocks.runtime->may_allocate()))
-        moved = blocks.runtime->is_checked ? lua_move(old, size) : realloc(old, sizeof *old + size);
+        moved = lua_checks_blocks() ? lua_move(old, size) : realloc(old, sizeof *old + size);
     if (!moved) {
         blocks.has_refused = 1;
         return NULL;

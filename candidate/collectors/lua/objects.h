@@ -170,13 +170,13 @@ static void lua_push_plain_closure(State *state, int values, int stays_open)
     lua_start(state, stays_open);
 }
 
-/* Makes a Lua function the OBJECT. Ways below 8 use a chunk that was compiled before. Of the others, the lowest two
- * bits give the pace of reading, and the next ones whether the binary form is used, and whether that is stripped. */
+/* Makes a Lua function the OBJECT. Ways below 8 use a chunk that was compiled before, and those from 16 on read it in
+ * pieces. The lowest bits choose the pace of that, whether the binary form is used, and whether that is stripped. */
 static void lua_make_closure(State *state, const struct header *header, int way)
 {
     static int chunks;
     int values = header->slots + 1, stays_open = header->form == OPEN_CLOSURE, is_binary = way >= 8 && way / 4 % 2;
-    struct reading reading = {.pace = way % 4 == 3 ? COLLECTING_ONCE : way % 4, .number = header->variant};
+    struct reading reading = {.pace = way < 16 ? WHOLE : way % 4 ? COLLECTING_ONCE : STEPPING, .number = header->variant};
     if (way < 8) {
         lua_push_plain_closure(state, values, stays_open);
     } else {

@@ -14,7 +14,7 @@ enum { EAGERNESS, PAUSE, STEP_MULTIPLIER, STEP_SIZE, MINOR_MULTIPLIER, MAJOR_MUL
 static struct {
     State *state;
     intptr_t references;
-    int is_generational, is_in_cycle, way;
+    int is_in_cycle, way;
     /* For all but the first, 0 leaves it as it is. */
     int parameters[PARAMETERS];
     /* The arguments of the current protected call. */
@@ -199,7 +199,7 @@ static int lua_protected_store(State *state)
 {
     struct header *header = lua_header(state, OBJECT);
     if (lua.way >= STORE_WAYS)
-        lua_take_detour(state, lua.way - STORE_WAYS, header->variant % 2);
+        lua_take_detour(state, lua.way - STORE_WAYS + header->variant / 2 % 2 * (DETOURS - 16), header->variant % 2);
     if (lua.slot == LMA_CLASS)
         lua_set_class(state, header, *header);
     else
@@ -241,7 +241,7 @@ static int lua_set_finalizer(lma_ref object, uint32_t root)
 static void lua_enter_mode(int is_generational)
 {
     const int *given = lua.parameters;
-    if ((lua.is_generational = is_generational))
+    if ((lua_is_generational = is_generational))
         lua_gc(lua.state, LUA_GCGEN, given[MINOR_MULTIPLIER], given[MAJOR_MULTIPLIER]), lua.is_in_cycle = 0;
     else
         lua_gc(lua.state, LUA_GCINC, given[PAUSE], given[STEP_MULTIPLIER], given[STEP_SIZE]);
@@ -259,7 +259,7 @@ static void lua_tune(uint8_t parameter, uint8_t value)
     }
     lua_forget_references();
     blocks.host->worked();
-    lua_enter_mode(lua.is_generational);
+    lua_enter_mode(lua_is_generational);
 }
 
 /* A minor collection switches to the generational mode, and an incremental step back. */
@@ -273,15 +273,15 @@ static void lua_collect(int work, uint32_t steps)
         lua.is_in_cycle = 0;
         lua_check_quarantine();
     } else if (work == LMA_MINOR) {
-        if (!lua.is_generational)
+        if (!lua_is_generational)
             lua_enter_mode(1);
         else /* The steps are kilobytes of debt, with which it may choose a major collection. */
             lua_gc(state, LUA_GCSTEP, (int)(steps & 0xffff));
     } else if (work == LMA_FINISH) {
-        while (lua.is_in_cycle)
+        while (lua.is_in_cycle && !lua_is_generational)
             lua.is_in_cycle = !lua_gc(state, LUA_GCSTEP, 0);
     } else {
-        if (lua.is_generational)
+        if (lua_is_generational)
             lua_enter_mode(0);
         for (steps = work == LMA_START ? !lua.is_in_cycle : steps; steps > 0; steps--)
             if (!(lua.is_in_cycle = !lua_gc(state, LUA_GCSTEP, 0)))

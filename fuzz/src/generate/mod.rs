@@ -88,7 +88,7 @@ enum TraceKind {
 impl Generator {
     pub fn generate(&self, recipe: &Recipe) -> Trace {
         match &self.contract.collector {
-            Some(promises) => graph::generate(promises, self.scope.threads, recipe),
+            Some(promises) => graph::generate(promises, self.scope.threads, self.scope.controlled, recipe),
             None => {
                 let mut trace = self.generate_calls(recipe);
                 lifetime::extend(&mut trace, &self.contract);

@@ -24,6 +24,7 @@ impl Rules {
         let op = match op {
             Op::Graph(op) => op,
             Op::Attach | Op::Detach | Op::Barrier | Op::Checkpoint | Op::YieldHint { .. } => return Ok(()),
+            Op::Preempt { .. } | Op::Resume => return Ok(()),
             _ => return Err(Violation::ManualEvent),
         };
         let layout = |object: ObjectId| {

@@ -31,6 +31,46 @@ pub struct Census {
     pub partly_checked_steps: u64,
     /// The first objects that were freed, by event.
     pub freed: Vec<Freed>,
+    /// What is left at the end, if that was asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub retention: Option<Retention>,
+}
+
+/// The bytes that are not freed, by the reason for it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retention {
+    pub reachable_bytes: u64,
+    /// For a pin, or for a finalizer that has yet to run or has only just run.
+    pub held_bytes: u64,
+    /// Garbage that has not yet been through as many full collections as the contract allows.
+    pub floating_bytes: u64,
+    /// Garbage that has outlived a full collection, where the contract promises nothing.
+    pub conservative_bytes: u64,
+    /// Garbage that has outlived what the contract allows.
+    pub leaked_bytes: u64,
+    /// Those that were asked about, or else those that keep the most alive.
+    pub objects: Vec<Retained>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Retained {
+    pub object: ObjectId,
+    /// Its own, and those of all that would go with it. 0 if it is gone.
+    pub bytes: u64,
+    /// The shortest path to it, or why there is none.
+    pub path: String,
+}
+
+impl fmt::Display for Retention {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { reachable_bytes, held_bytes, floating_bytes, conservative_bytes, leaked_bytes, objects } = self;
+        writeln!(f, "still alive: {reachable_bytes} bytes reachable, {held_bytes} held for pins and finalizers")?;
+        write!(
+            f,
+            "garbage: {floating_bytes} bytes floating, {conservative_bytes} retained conservatively, {leaked_bytes} leaked"
+        )?;
+        objects.iter().try_for_each(|it| write!(f, "\n  o{} alone keeps {} bytes: {}", it.object, it.bytes, it.path))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +111,7 @@ impl Census {
         self.refusals += other.refusals;
         self.partly_checked_steps += other.partly_checked_steps;
         self.freed.extend(other.freed);
+        self.retention = other.retention.or(self.retention.take());
     }
 }
 
@@ -91,7 +132,7 @@ impl fmt::Display for Census {
                 self.skipped
             )?;
         }
-        Ok(())
+        self.retention.iter().try_for_each(|retention| write!(f, "\n{retention}"))
     }
 }
 
@@ -99,6 +140,8 @@ impl fmt::Display for Census {
 #[derive(Clone, Copy, Default)]
 pub struct Effects {
     pub was_made: bool,
+    /// The collector did some work.
+    pub collected: bool,
     pub freed: bool,
     pub cleared: bool,
     pub finalized: bool,

@@ -55,6 +55,8 @@ pub enum Answer {
 pub struct LoggedCall {
     /// Threads are numbered as they appear.
     pub thread: u32,
+    /// The event that it belongs to, or 0 before the thread's first.
+    pub event: u64,
     /// The variable for its result, if it gives a reference or a view.
     pub result: Option<String>,
     pub text: String,
@@ -89,7 +91,7 @@ pub trait Collector: Sync {
     fn write_address(&self, object: View, target: View);
     /// The collector's notices since the previous call of this method.
     fn take_notices(&self) -> Vec<Notice>;
-    /// The number of the latest call.
+    /// The number of this thread's latest call.
     fn calls(&self) -> u64;
     /// The model raises this while it is busy, so that a watchdog does not take that for a hang.
     fn progress(&self) -> &AtomicU64;

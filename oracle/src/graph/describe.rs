@@ -24,9 +24,17 @@ impl Graph {
             _ => Vec::new(),
         };
         path.push((via, index));
+        let steps = self.steps(&mut path, "mutator");
+        let involved: Vec<_> = path.iter().rev().map(|step| step.1).collect();
+        let graph = [vec![format!("path: {steps}")], self.listing(&involved)].concat();
+        Box::new(Finding { objects: involved.iter().map(|&index| self[index].id).collect(), graph, ..finding })
+    }
+
+    /// Takes the middle out of a long path. `local` names what holds a first object that nothing in the model does.
+    pub fn steps(&self, path: &mut Vec<(Via, Index)>, local: &str) -> String {
         let step = |&(via, index): &(Via, Index)| match via {
             Via::Root => format!("root -> o{}", self[index].id),
-            Via::Local => format!("mutator -> o{}", self[index].id),
+            Via::Local => format!("{local} -> o{}", self[index].id),
             Via::Finalizer => format!("finalizer -> o{}", self[index].id),
             Via::Edge(holder, slot) => self.edge(holder, slot, index),
         };
@@ -36,10 +44,7 @@ impl Graph {
         if left_out > 0 {
             steps.insert(PATH_ENDS, format!("({left_out} more)"));
         }
-
-        let involved: Vec<_> = path.iter().rev().map(|step| step.1).collect();
-        let graph = [vec![format!("path: {}", steps.join(" "))], self.listing(&involved)].concat();
-        Box::new(Finding { objects: involved.iter().map(|&index| self[index].id).collect(), graph, ..finding })
+        steps.join(" ")
     }
 
     fn edge(&self, holder: Index, slot: Slot, target: Index) -> String {

@@ -3,7 +3,6 @@
 //! An object that a collector may keep for any reason, such as a pin or a pending finalizer, does not count as garbage.
 
 use lma_candidate::Feature;
-use lmatrace::graph::VALUE;
 
 use super::Judged;
 use super::inspection::Inspector;
@@ -46,9 +45,7 @@ impl Inspector {
         for index in released {
             self.graph.trim_holders(index);
             let (graph, node) = (&self.graph, &self.graph[index]);
-            let is_counted = |(holder, slot): (Index, _)| {
-                graph[holder].may_be_strong(slot) || graph[holder].is_ephemeron() && slot == VALUE
-            };
+            let is_counted = |(holder, slot): (Index, _)| graph[holder].may_keep_alive(slot);
             let is_kept = node.is_rooted || node.pinned_at.is_some() || is_local(index);
             if !node.is_freed && !is_kept && !graph.holders(index).any(is_counted) {
                 self.report_overdue(index, Some("unreferenced"), "as soon as nothing refers to it".into())?;
@@ -70,12 +67,7 @@ impl Inspector {
         for &index in &graph.armed {
             graph[index].edges().for_each(|(slot, target)| _ = tracer.reach(target, Via::Edge(index, slot)));
         }
-        while let Some(index) = tracer.pop() {
-            tracer.spread(graph, index, Node::may_be_strong);
-            for ephemeron in tracer.woken_by(graph, index) {
-                tracer.spread(graph, ephemeron, |_, slot| slot == VALUE);
-            }
-        }
+        tracer.spread_to_retainable(graph, drop);
     }
 
     fn report_overdue(&self, index: Index, place: Option<&str>, deadline: String) -> Judged {

@@ -385,13 +385,14 @@ impl Inspector {
             return fail(finding.asserting(format!("{view}.{part} == {pinned}.{part}")));
         }
         let payload = self.payload(node.id);
-        let difference = view.data.read(node.layout.size, |data| match node.decoy.map(usize::to_ne_bytes) {
-            None => payload.compare(data, 0).map(|byte| (byte.offset, byte.expected, byte.seen)),
-            Some(decoy) => (0..decoy.len())
-                .map(|offset| (offset, decoy[offset], data[offset]))
-                .find(|(_, expected, seen)| expected != seen)
-                .or_else(|| payload.compare(&data[8..], 8).map(|byte| (byte.offset, byte.expected, byte.seen))),
-        });
+        let difference =
+            view.data.read(node.layout.size, |data| match node.decoy.map(|(address, _)| address.to_ne_bytes()) {
+                None => payload.compare(data, 0).map(|byte| (byte.offset, byte.expected, byte.seen)),
+                Some(decoy) => (0..decoy.len())
+                    .map(|offset| (offset, decoy[offset], data[offset]))
+                    .find(|(_, expected, seen)| expected != seen)
+                    .or_else(|| payload.compare(&data[8..], 8).map(|byte| (byte.offset, byte.expected, byte.seen))),
+            });
         let Some((offset, expected, seen)) = difference else { return Ok(()) };
         let expected = format!("{expected:#04x} in byte {offset} of o{} ({} bytes)", node.id, node.layout.size);
         let finding = Finding::new(Kind::Corruption, None, expected, format!("{seen:#04x}"))

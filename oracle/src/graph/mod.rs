@@ -2,7 +2,7 @@
 //!
 //! The `mutator` makes each event on a `collector` and repeats it in the `model`. After each of the collector's steps,
 //! `inspection` walks the real heap beside the model, or in a large heap `changes` checks what the step reported.
-//! `garbage` counts what should be gone.
+//! `garbage` counts what should be gone, and `retention` says why the rest is not.
 
 mod census;
 mod changes;
@@ -12,9 +12,10 @@ mod garbage;
 mod inspection;
 mod model;
 mod mutator;
+mod retention;
 mod tracer;
 
-pub use census::{Census, Freed};
+pub use census::{Census, Effects, Freed};
 pub use collector::{Answer, Collector, Data, LoggedCall, Notice, Ref, View};
 pub use inspection::Inspector;
 pub use mutator::Mutator;

@@ -31,8 +31,8 @@ pub struct Node {
     pub pinned_at: Option<View>,
     /// The mutator keeps a raw pointer to its data.
     pub is_borrowed: bool,
-    /// The address that a `decoy` event wrote over the first word of its data.
-    pub decoy: Option<usize>,
+    /// The address that a `decoy` event wrote over the first word of its data, and whose it was.
+    pub decoy: Option<(usize, Index)>,
     pub is_freed: bool,
     /// The latest inspection after which the model of its weak slots was known to be right.
     pub inspected: u32,
@@ -75,6 +75,11 @@ impl Node {
     /// Whether the collector may treat the slot as strong.
     pub fn may_be_strong(&self, slot: Slot) -> bool {
         self.is_strong(slot) || self.is_unsettled
+    }
+
+    /// The same, or it is an ephemeron's value.
+    pub fn may_keep_alive(&self, slot: Slot) -> bool {
+        self.may_be_strong(slot) || self.is_ephemeron() && slot == VALUE
     }
 
     pub fn is_ephemeron(&self) -> bool {

@@ -16,8 +16,6 @@ pub struct Mutator {
     port: &'static dyn Collector,
     pub inspector: Inspector,
     pub refused: u64,
-    /// Whether the collector did any work during the current event.
-    pub has_collected: bool,
     /// The references that the mutator has obtained since the collector could last move or free anything, like a
     /// program's local variables.
     locals: HashMap<Index, Ref>,
@@ -36,12 +34,14 @@ struct Held {
 
 impl Mutator {
     pub fn new(inspector: Inspector) -> Self {
-        let (refused, has_collected, locals, fresh, pressure) = Default::default();
-        Self { port: inspector.port, inspector, refused, has_collected, locals, fresh, pressure }
+        let (refused, locals, fresh, pressure) = Default::default();
+        Self { port: inspector.port, inspector, refused, locals, fresh, pressure }
     }
 
     pub fn play(&mut self, op: GraphOp) -> Judged {
-        (self.inspector.effects, self.has_collected) = (Effects::default(), false);
+        self.inspector.effects = Effects::default();
+        // A collector that runs beside the mutator may have freed something since the latest event.
+        self.inspect_if_collected()?;
         self.fresh.take_if(|_| !matches!(op, GraphOp::Init { .. } | GraphOp::Load { .. }));
         self.port.prepare(op.way(), self.pressure.map_or(Refusal::NONE, |(refusal, _)| refusal));
         self.pressure.take_if(|&mut (_, is_lasting)| !is_lasting);
@@ -69,12 +69,12 @@ impl Mutator {
     }
 
     /// A runtime may collect in any call that changes its heap. It has to keep what the mutator holds.
-    fn inspect_if_collected(&mut self) -> Judged {
+    pub fn inspect_if_collected(&mut self) -> Judged {
         let notices = self.port.take_notices();
         if notices.is_empty() {
             return Ok(());
         }
-        (self.has_collected, self.fresh) = (true, None);
+        (self.inspector.effects.collected, self.fresh) = (true, None);
         self.inspector.inspect_after(notices, false)?;
         if !self.locals.is_empty() {
             // What only the mutator holds was taken for garbage, and it may yet be stored.
@@ -117,7 +117,7 @@ impl Mutator {
     fn collect(&mut self, work: Work, steps: u32) -> Judged {
         self.drop_locals();
         self.port.collect(work, steps);
-        self.has_collected = true;
+        self.inspector.effects.collected = true;
         let has_walked = self.inspector.inspect_after(self.port.take_notices(), work == Work::Full)?;
         if matches!(work, Work::Finish | Work::Minor | Work::Full) && has_walked {
             self.inspector
@@ -195,9 +195,9 @@ impl Mutator {
             (GraphOp::Weak { off, .. }, _) => self.set_hold(held, if off { Hold::Strong } else { Hold::Weak }),
             (GraphOp::Finalizer { resurrects, .. }, _) => self.arm(held, resurrects),
             (GraphOp::Decoy { .. }, Some(target)) => {
-                let target = self.port.view(target.reference);
-                self.port.write_address(self.port.view(reference), target);
-                self.inspector.graph[index].decoy = Some(target.address);
+                let seen = self.port.view(target.reference);
+                self.port.write_address(self.port.view(reference), seen);
+                self.inspector.graph[index].decoy = Some((seen.address, target.index));
                 true
             }
             _ => unreachable!("the other events need no reference to an object"),

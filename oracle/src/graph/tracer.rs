@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
-use lmatrace::graph::Slot;
+use lmatrace::graph::{Slot, VALUE};
 
 use super::model::{Graph, Index, Node};
 
@@ -69,6 +69,17 @@ impl Tracer {
     pub fn spread(&mut self, graph: &Graph, index: Index, is_followed: impl Fn(&Node, Slot) -> bool) {
         for (slot, target) in graph[index].edges().filter(|&(slot, _)| is_followed(&graph[index], slot)) {
             self.reach(target, Via::Edge(index, slot));
+        }
+    }
+
+    /// Marks all that a collector may keep for the sake of what is marked so far, and shows `visit` each object.
+    pub fn spread_to_retainable(&mut self, graph: &Graph, mut visit: impl FnMut(Index)) {
+        while let Some(index) = self.pop() {
+            visit(index);
+            self.spread(graph, index, Node::may_be_strong);
+            for ephemeron in self.woken_by(graph, index) {
+                self.spread(graph, ephemeron, |_, slot| slot == VALUE);
+            }
         }
     }
 

@@ -75,7 +75,7 @@ impl Observed {
     /// The trace that repeats this run. A controlled one gets its calls in the order in which they began, with events
     /// that say where each stopped and when it went on. Calls that never began are left out.
     pub fn scheduled(&self, trace: &Trace) -> Trace {
-        if trace.header.schedule() != Concurrency::Controlled {
+        if trace.header.schedule() != Concurrency::Controlled || self.turns.is_empty() {
             return trace.clone();
         }
         let mut turns = Vec::new();

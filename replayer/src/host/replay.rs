@@ -185,6 +185,10 @@ impl Replayer {
         options: &Options,
         is_observed: bool,
     ) -> Result<Observed, lmatrace::Error> {
+        let must_take_turns =
+            header.schedule() == Concurrency::Controlled && !self.candidate().contract.allows_overlap();
+        let serial = must_take_turns.then(|| Header { concurrency: Concurrency::Serial, ..header.clone() });
+        let header = serial.as_ref().unwrap_or(header);
         let mut run = match self.build_for(header) {
             Ok((build, pools)) => {
                 Session::new(build, &pools[usize::from(options.resets)], options, header, is_observed).run(events)?

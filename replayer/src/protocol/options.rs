@@ -23,6 +23,8 @@ pub struct Options {
     pub ignored: Vec<Signature>,
     /// Each call on a collector goes into the verdict.
     pub logs_calls: bool,
+    /// The verdict on a collector says why these objects are still alive at the end, or if there are none, the largest.
+    pub why_alive: Option<Vec<lmatrace::ObjectId>>,
     /// For a controlled trace: the scheduler chooses preemptions itself, in place of the trace's.
     pub exploration: Option<Exploration>,
     /// Moves what the system's heap and `mmap` hand out next, by an amount that grows with this.
@@ -48,6 +50,7 @@ impl Default for Options {
             whole: Self::WHOLE,
             ignored: Vec::new(),
             logs_calls: false,
+            why_alive: None,
             exploration: None,
             shift: 0,
             is_quick: false,

@@ -15,6 +15,8 @@ pub struct Habits {
     ways: [Vec<Way>; 4],
     /// The chance that an event is refused memory.
     pressure: f64,
+    /// Whether that applies to `new`, to `collect`, and to the other events that allocate.
+    is_pressed: [bool; 3],
     /// The most requests that are served before that.
     most_skipped: u64,
     /// The chance that a parameter changes before an event.
@@ -29,24 +31,35 @@ const EACH_REQUEST_ONCE: Refusal = Refusal { skip: 0, count: u16::MAX, every: 2 
 impl Habits {
     pub fn new(promises: &Promises, seed: u64) -> Self {
         let rng = &mut Rng::with_seed(seed);
-        let has_ways = promises.has(Feature::Ways);
-        let ways = std::array::from_fn(|_| {
-            let count = if has_ways { weighted(rng.u8(..), &[(2, 0), (3, 1), (4, 2), (3, 4), (1, 16)]) } else { 0 };
-            // By convention the lower numbers are the runtime's primitives, and the higher ones longer routes to them.
-            let most = if rng.bool() { WAYS } else { WAYS / 2 };
-            let plain = (count > 0 && rng.bool()).then_some(0);
-            (0..count).map(|_| rng.u8(..most)).chain(plain).collect()
-        });
         let mut opening = Vec::new();
         match rng.u8(..16) {
             0 => opening.push(GraphOp::Refuse { refusal: EACH_REQUEST_ONCE, lasting: true }),
             1..=3 => opening.push(GraphOp::Tune { parameter: 0, value: magnitude(rng.f64(), 255) as u8 }),
             _ => {}
         }
+        let has_ways = promises.has(Feature::Ways);
+        let ways = std::array::from_fn(|_| {
+            // By the port's convention, only the upper half of the ways may set off a collection.
+            let lower = match rng.u8(..8) {
+                _ if !has_ways => return Vec::new(),
+                0 => vec![0],
+                1..=3 => (0..rng.u8(1..=3)).map(|_| rng.u8(..WAYS / 2)).collect(),
+                _ => (0..WAYS / 2).collect(),
+            };
+            // If the collector runs all the time anyway, they have nothing to hide.
+            let share = if opening.is_empty() { weighted(rng.u8(..), &[(11, 0), (3, 1), (2, 4)]) } else { 4 };
+            let upper = share * lower.len().div_ceil(4);
+            let choices: Vec<_> = (0..upper.min(6)).map(|_| rng.u8(WAYS / 2..WAYS)).collect();
+            lower.into_iter().chain(choices.into_iter().cycle().take(upper)).collect()
+        });
         Self {
             ways,
-            pressure: weighted(rng.u8(..), &[(10, 0.0), (2, 0.03), (3, 0.15), (1, 0.6)]),
-            most_skipped: weighted(rng.u8(..), &[(2, 4), (2, 16), (2, 80), (1, 400)]),
+            pressure: weighted(rng.u8(..), &[(10, 0.0), (1, 0.03), (3, 0.2), (2, 0.7)]),
+            is_pressed: weighted(
+                rng.u8(..),
+                &[(3, [true, false, false]), (2, [false, false, true]), (1, [false, true, false]), (2, [true; 3])],
+            ),
+            most_skipped: weighted(rng.u8(..), &[(3, 4), (3, 16), (3, 64), (1, 300)]),
             tuning: weighted(rng.u8(..), &[(7, 0.0), (1, 0.04)]),
             opening,
         }
@@ -79,8 +92,13 @@ impl Habits {
         if matches!(op, New { .. } | Collect { .. }) && self.tuning > 0.0 && rng.f64() < self.tuning {
             return Some(Tune { parameter: rng.u8(..8), value: magnitude(rng.f64(), 256).saturating_sub(1) as u8 });
         }
-        let allocates = matches!(op, New { .. } | Store { .. } | Weak { .. } | Finalizer { .. } | Collect { .. });
-        (allocates && self.pressure > 0.0 && rng.f64() < self.pressure).then(|| {
+        let is_pressed = match op {
+            New { .. } => self.is_pressed[0],
+            Collect { .. } => self.is_pressed[1],
+            Store { .. } | Weak { .. } | Finalizer { .. } => self.is_pressed[2],
+            _ => false,
+        };
+        (is_pressed && self.pressure > 0.0 && rng.f64() < self.pressure).then(|| {
             let skip = rng.u64(..self.most_skipped) as u32;
             let (count, every) =
                 weighted(rng.u8(..), &[(8, (1, 1)), (3, (2, 1)), (2, (u16::MAX, 1)), (1, (u16::MAX, 2))]);

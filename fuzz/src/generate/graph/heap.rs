@@ -59,6 +59,7 @@ pub struct Heap<'a> {
     is_in_cycle: bool,
     thread: ThreadId,
     threads: u32,
+    lent_thread: Option<ThreadId>,
 }
 
 impl<'a> Heap<'a> {
@@ -67,7 +68,21 @@ impl<'a> Heap<'a> {
         let header = Header { seed, concurrency, profile: Profile::Collector, ..Header::new(Origin::Generated) };
         let (pace, forms, habits, roots, objects, locals, is_in_cycle, thread) = Default::default();
         let (rng, trace) = (Rng::with_seed(seed), Trace::new(header));
-        Self { promises, rng, pace, forms, habits, roots, trace, objects, locals, is_in_cycle, thread, threads }
+        Self {
+            promises,
+            rng,
+            pace,
+            forms,
+            habits,
+            roots,
+            trace,
+            objects,
+            locals,
+            is_in_cycle,
+            thread,
+            threads,
+            lent_thread: None,
+        }
     }
 
     /// Publishes the latest roots if the thread changes, so that the next thread has objects to use.
@@ -78,6 +93,12 @@ impl<'a> Heap<'a> {
             }
             self.thread = choice % self.threads;
         }
+    }
+
+    /// From now on the collector's steps are made by a thread of its own, under the controlled scheduler.
+    pub fn lend_thread(&mut self) {
+        self.trace.header.concurrency = Concurrency::Controlled;
+        self.lent_thread = Some(1);
     }
 
     pub fn set_habits(&mut self, habits: Habits) {
@@ -111,6 +132,11 @@ impl<'a> Heap<'a> {
         let is_foreign = |object| self.objects[object as usize - 1].owner.is_some_and(|owner| owner != self.thread);
         if !self.promises.admits(op) || named.clone().any(is_foreign) {
             return;
+        }
+        if let (GraphOp::Collect { .. }, Some(thread)) = (op, self.lent_thread) {
+            // The mutator keeps what it holds. It makes the first event, and so is the main thread.
+            let event = Event::new(thread, Op::Graph(op));
+            return self.trace.events.extend((!self.trace.events.is_empty()).then_some(event));
         }
         let before = self.habits.before(op, &mut self.rng).filter(|&op| self.promises.admits(op));
         let events = before.into_iter().chain([self.habits.with_way(op, &mut self.rng)]);
@@ -232,6 +258,9 @@ impl<'a> Heap<'a> {
     pub fn finish(mut self, drops_all: bool) -> Trace {
         const MOST_CYCLES: u32 = 8;
         self.set_habits(Habits::default());
+        if self.lent_thread.take().is_some() {
+            self.trace.events.push(Event::new(self.thread, Op::Barrier));
+        }
         if self.is_in_cycle {
             self.emit(GraphOp::collect(Work::Finish));
         }

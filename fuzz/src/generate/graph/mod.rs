@@ -20,15 +20,27 @@ const LONG_CHAIN: usize = 1_000_000;
 /// An edit takes a hundred times as long when the collector works at each allocation.
 const MOST_EDITS_WHILE_COLLECTING: usize = 16;
 
-pub fn generate(promises: &Promises, may_use_threads: bool, Recipe { head, phases }: &Recipe) -> Trace {
+pub fn generate(
+    promises: &Promises,
+    may_use_threads: bool,
+    is_controlled: bool,
+    Recipe { head, phases }: &Recipe,
+) -> Trace {
     // The long chain takes seconds to replay, so it must be rare.
     if head.length == u8::MAX && head.ending == 0 {
         return workload(promises, Shape::Chain, LONG_CHAIN, head.seed.into());
     }
     let is_threaded = may_use_threads && promises.has(Feature::Threads);
+    let is_concurrent = is_threaded && is_controlled && head.threads % 4 != 0;
+    let is_threaded = is_threaded && !is_concurrent;
     let threads = weighted(head.threads, &[(12, 1), (is_threaded.into(), 2), (is_threaded.into(), 3)]);
     let most = weighted(head.length, &[(10, 8), (24, 24), (12, 80), (3, 300), (1, 1500)]);
     let mut heap = Heap::new(promises, head.seed.into(), threads);
+    // A schedule has only a few preemptions, so they would be lost in a long trace.
+    let (most, phases) = if is_concurrent { (6, &phases[..phases.len().min(3)]) } else { (most, &phases[..]) };
+    if is_concurrent {
+        heap.lend_thread();
+    }
     for phase in phases {
         heap.rng = Rng::with_seed(phase.seed.into());
         heap.switch_thread(phase.thread.into());
@@ -73,7 +85,7 @@ mod tests {
         #[test]
         fn any_bytes_give_a_valid_trace_within_the_contract(input in prop::collection::vec(any::<u8>(), 0..200), mask: u32) {
             let promises = Promises { capabilities: Feature::iter().filter(|&it| mask & it as u32 != 0).collect(), cycles: 1 };
-            let trace = generate(&promises, true, &Recipe::decode(&input));
+            let trace = generate(&promises, true, promises.has(Feature::Concurrent), &Recipe::decode(&input));
             prop_assert_eq!(trace.validate().map_err(|cause| cause.to_string()), Ok(()));
             for event in trace.events {
                 prop_assert!(event.thread == 0 || promises.has(Feature::Threads));

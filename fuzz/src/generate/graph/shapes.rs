@@ -17,6 +17,7 @@ pub enum Shape {
     ChangingRoots,
     Ephemerons,
     Finalizers,
+    Ages,
 }
 
 pub const WEIGHTS: &[(u32, Shape)] = &[
@@ -28,6 +29,7 @@ pub const WEIGHTS: &[(u32, Shape)] = &[
     (2, Shape::ChangingRoots),
     (2, Shape::Ephemerons),
     (3, Shape::Finalizers),
+    (7, Shape::Ages),
 ];
 
 impl Shape {
@@ -51,6 +53,7 @@ impl Shape {
             }
             Shape::Ephemerons => ephemerons(heap, count),
             Shape::Finalizers => (0..count.div_ceil(4)).for_each(|_| finalizer(heap)),
+            Shape::Ages => (0..count.div_ceil(4)).for_each(|_| ages(heap)),
         }
     }
 }
@@ -147,6 +150,34 @@ fn ephemerons(heap: &mut Heap<'_>, count: usize) {
     let first = heap.target(keys, 0);
     heap.emit(GraphOp::Root { object: first, way: 0 });
     heap.emit(GraphOp::Unroot { object: keys });
+}
+
+/// Follows one object from its allocation, and gives it a new target at each age. Either may get a finalizer.
+fn ages(heap: &mut Heap<'_>) {
+    let holder = edits::any_object(heap, true);
+    let pass_time = |heap: &mut Heap<'_>| {
+        (0..weighted(heap.rng.u8(..), &[(2, 0), (4, 1), (2, 2), (1, 3)])).for_each(|_| heap.step())
+    };
+    for _ in 0..heap.rng.u8(1..=4) {
+        pass_time(heap);
+        if heap.rng.u8(..3) == 0 {
+            edits::attach(heap);
+        }
+        let target = edits::any_object(heap, false);
+        heap.any_slot(holder).into_iter().for_each(|slot| heap.store(holder, slot, target));
+        if let Some(&object) = [holder, target].get(heap.rng.usize(..10)) {
+            let resurrects = heap.rng.bool();
+            heap.emit(GraphOp::Finalizer { object, resurrects, way: 0 });
+        }
+    }
+    if heap.rng.bool() {
+        pass_time(heap);
+    }
+    if heap.rng.bool() {
+        edits::store_anywhere(heap, holder);
+    }
+    heap.emit(GraphOp::Unroot { object: holder });
+    pass_time(heap);
 }
 
 /// An object that is linked both ways with the graph, gets a finalizer, and is dropped a little later.

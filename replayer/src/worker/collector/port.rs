@@ -3,6 +3,7 @@
 //! Each [`Ref`] that is passed in came from the collector since its latest `allocate` or `collect`, and each slot is
 //! one that the object has. The mutator and the validator see to that.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr::NonNull;
 use std::sync::Mutex;
@@ -20,9 +21,16 @@ use lmatrace::graph::{CLASS, Hold, Layout, Refusal, Slot, Way, Work};
 use super::host;
 use crate::Options;
 use crate::protocol::message::{self, Report};
-use crate::worker;
+use crate::worker::{self, controlled::uninterrupted};
 
-/// Calls never overlap, so its counters need no locked instruction.
+thread_local! {
+    /// The number of this thread's latest call.
+    static LATEST_CALL: Cell<u64> = const { Cell::new(0) };
+    /// The number of the event that this thread is in, or was in last.
+    pub static EVENT: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Only one thread runs at a time, so its counters need no locked instruction.
 pub struct Port {
     gc: &'static collector::Collector,
     runtime: &'static Runtime,
@@ -124,7 +132,11 @@ impl Port {
             ("open", runtime.open.is_some() || lacks(Feature::Pressure)),
             ("set_way", runtime.set_way.is_some() || lacks(Feature::Ways)),
             ("tune", runtime.tune.is_some() || lacks(Feature::Tuning)),
-            ("retain", runtime.retain.is_some() || runtime.release.is_none() && lacks(Feature::Counted)),
+            (
+                "retain",
+                runtime.retain.is_some()
+                    || runtime.release.is_none() && lacks(Feature::Counted) && lacks(Feature::Concurrent),
+            ),
             ("release", runtime.release.is_some() || runtime.retain.is_none()),
         ];
         for (table, functions) in [(TABLE, &functions[..]), (RUNTIME_TABLE, &runtime_functions)] {
@@ -162,7 +174,8 @@ impl Port {
     fn log(&self, effect: Effect, text: impl FnOnce() -> String) {
         static THREADS: AtomicU32 = AtomicU32::new(0);
         thread_local!(static THREAD: u32 = THREADS.fetch_add(1, Relaxed));
-        self.calls.store(self.calls() + 1, Relaxed);
+        LATEST_CALL.set(self.calls.load(Relaxed) + 1);
+        self.calls.store(self.calls(), Relaxed);
         if self.logs_calls {
             let letter = match effect {
                 Effect::Changes => None,
@@ -172,7 +185,13 @@ impl Port {
             };
             let result = letter.map(|letter| format!("{letter}{}", self.calls()));
             let only_reads = matches!(effect, Effect::OnlyGives | Effect::Views);
-            let call = LoggedCall { thread: THREAD.with(|number| *number), result, text: text(), only_reads };
+            let call = LoggedCall {
+                thread: THREAD.with(|number| *number),
+                event: EVENT.get(),
+                result,
+                text: text(),
+                only_reads,
+            };
             message::send(worker::SOCKET, &Report::Calling(call)).ok();
         }
     }
@@ -181,7 +200,7 @@ impl Port {
     fn timed<T>(&self, effect: Effect, text: impl FnOnce() -> String, call: impl FnOnce() -> T) -> T {
         self.log(effect, text);
         let start = ticks();
-        let result = call();
+        let result = if effect == Effect::OnlyGives { uninterrupted(call) } else { call() };
         self.ticks.store(self.ticks() + ticks().saturating_sub(start), Relaxed);
         result
     }
@@ -211,6 +230,13 @@ impl Port {
 
     fn numbered(&self, found: Option<collector::Ref>) -> Option<Ref> {
         found.map(|found| Ref { address: found.0.expose_provenance(), call: self.calls() })
+    }
+
+    /// Unlike the mutator's `collect`, it is never refused memory.
+    pub fn work(&self, work: Work, steps: u32) {
+        let text = || format!("gc->collect(LMA_{}, {steps})", work.to_string().to_uppercase());
+        // SAFETY: see the top of the file.
+        self.timed(Effect::Changes, text, || self.gc.collect.map(|collect| unsafe { collect(work as c_int, steps) }));
     }
 
     pub fn attach(&self) {
@@ -261,10 +287,7 @@ impl Collector for Port {
     }
 
     fn collect(&self, work: Work, steps: u32) {
-        let text = || format!("gc->collect(LMA_{}, {steps})", work.to_string().to_uppercase());
-        // SAFETY: see the top of the file.
-        let call = || self.gc.collect.map(|collect| unsafe { collect(work as c_int, steps) });
-        self.refusing(|| self.timed(Effect::Changes, text, call), |_| "1".into());
+        self.refusing(|| self.work(work, steps), |()| "1".into());
     }
 
     fn root(&self, root: u32) -> Option<Ref> {
@@ -296,7 +319,7 @@ impl Collector for Port {
         self.log(Effect::Views, || format!("view({})", object.text()));
         let mut view = collector::View { id: 0, address: std::ptr::null(), data: std::ptr::null_mut() };
         // SAFETY: see the top of the file.
-        unsafe { self.gc.view.expect("open has found it")(object.raw(), &mut view) };
+        uninterrupted(|| unsafe { self.gc.view.expect("open has found it")(object.raw(), &mut view) });
         View {
             id: view.id,
             address: view.address.addr(),
@@ -344,7 +367,7 @@ impl Collector for Port {
     }
 
     fn calls(&self) -> u64 {
-        self.calls.load(Relaxed)
+        LATEST_CALL.get()
     }
 
     fn progress(&self) -> &AtomicU64 {

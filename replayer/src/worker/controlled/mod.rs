@@ -24,7 +24,7 @@ use super::{Executor, Scheduler, destructors, own_task};
 use crate::Exploration;
 use crate::protocol::shared::View;
 use lma_sys::Library;
-pub use points::{STUCK_CHILD, enter_child};
+pub use points::{STUCK_CHILD, enter_child, uninterrupted};
 
 type AdvanceClock = extern "C" fn(nanos: i64);
 

@@ -129,6 +129,12 @@ pub fn end() -> Option<ThreadId> {
     Some(call.thread)
 }
 
+/// Makes a call in which this thread is never stopped, and which counts for no schedule.
+pub fn uninterrupted<T>(call: impl FnOnce() -> T) -> T {
+    // The hook leaves a thread alone while its event is borrowed.
+    CALL.with_borrow_mut(|_| call())
+}
+
 /// Is called in the child of a fork, which has no other thread to switch to.
 pub fn enter_child() {
     IS_CHILD.store(true, Relaxed);
