@@ -168,7 +168,7 @@ fn lua_is_found_under_each_name_and_only_in_its_own_version() {
         std::fs::remove_file(lab.path(name)).unwrap();
     }
 
-    let header = include_str!("../candidate/collectors/lua_library.h");
+    let header = include_str!("../candidate/collectors/lua/library.h");
     let names = header.lines().filter_map(|line| line.trim().strip_prefix("X(")?.split(", ").nth(1));
     lab.write("lua.c", names.map(|name| format!("double {name}(void) {{ return 505; }}\n")).collect::<String>());
     shell(&lab, "cc -shared -fPIC lua.c -o liblua.so");
