@@ -113,7 +113,8 @@ function momentName(index) {
 
 function showReading(index) {
   const { parts, recorded } = points[index];
-  byId("moment").textContent = `${bytes(sum(parts))} ${momentName(index)}`;
+  byId("moment").textContent = momentName(index);
+  byId("resident").textContent = bytes(sum(parts));
   readouts.forEach((readout, part) => (readout.textContent = bytes(parts[part])));
   byId("recorded").textContent = recorded ? bytes(recorded) : "n/a";
 }
@@ -328,13 +329,15 @@ const placeOf = ([, file, line]) => texts[file] + (line ? `:${line}` : "");
 function siteRow(site) {
   const stack = stackOf(sites.node[site]);
   const named = Math.max(stack.findIndex(([text]) => text === sites.name[site]), 0);
-  const callers = stack.slice(named + 1, named + 3).map(([text]) => ` < ${texts[text]}`);
+  // The addresses of code without symbols would crowd out the names.
+  const callers = stack.slice(named + 1).map(([text]) => texts[text]).filter((name) => !name.includes("+0x")).slice(0, 8);
+  const place = [placeOf(stack[named]).split("/").at(-1), callers.length && `from ${callers.join(" < ")}`];
   const summary = html(
     "summary",
     {},
     html("code", {}, texts[sites.name[site]]),
     sites.grows[site] ? html("span", { class: "tag" }, "keeps growing") : "",
-    html("span", { class: "place" }, placeOf(stack[named]).split("/").at(-1), ...callers),
+    html("span", { class: "place" }, place.filter(Boolean).join(", ")),
   );
   const line = (frame) => html("li", {}, html("code", {}, texts[frame[0]]), html("span", { class: "place" }, placeOf(frame)));
   const details = html("details", {}, summary);

@@ -47,6 +47,7 @@ impl Explanation {
             caveats => self.caveats,
             culprit => focus.culprit,
             has_sites => self.has_sites,
+            has_growth => self.timeline.iter().any(|point| point.growing_bytes > 0),
             is_sampled => self.is_sampled,
             calls => count(self.calls as f64),
             short_life => crate::profile::SHORT_LIFE,
