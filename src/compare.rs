@@ -69,7 +69,10 @@ const TICKS_FOR_FIRST_RESULT: u32 = 50;
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     // Whatever can be refused is refused before the program runs.
-    let (entries, candidate_files) = entries(&args)?;
+    let (entries, candidate_files) = entries(&args.allocators, args.binding)?;
+    if args.subject.trace.is_none() {
+        require_any(&entries)?;
+    }
     args.subject.check_outputs(candidate_files, args.html.as_deref())?;
     let report = args.html.as_deref().map(|path| Output::create(path).with_context(|| terminal::about(path)));
     let report = report.transpose()?;
@@ -161,8 +164,8 @@ fn compare(
 }
 
 /// Also gives the files that the candidates are made of.
-fn entries(args: &Args) -> anyhow::Result<(Vec<Entry>, Vec<PathBuf>)> {
-    let mut resolved: Vec<_> = args.allocators.iter().map(|name| (name.as_str(), candidate::resolve(name))).collect();
+pub fn entries(names: &[String], binding: Binding) -> anyhow::Result<(Vec<Entry>, Vec<PathBuf>)> {
+    let mut resolved: Vec<_> = names.iter().map(|name| (name.as_str(), candidate::resolve(name))).collect();
     if resolved.is_empty() {
         resolved.extend(registry::mallocs().map(|entry| (entry.name, entry.candidate())));
         resolved.retain(|(_, it)| it.as_ref().inspect_err(|it| terminal::tell(it)).is_ok());
@@ -171,14 +174,17 @@ fn entries(args: &Args) -> anyhow::Result<(Vec<Entry>, Vec<PathBuf>)> {
         |(name, it): &(&str, Result<_, _>)| it.as_ref().map_or(vec![name.into()], |it| candidate::files(name, it));
     let files = resolved.iter().flat_map(files).collect();
     let entry = |(name, it): (&str, Result<_, _>)| {
-        Entry::new(name, it.and_then(|it| lma_replayer::Candidate::with_binding(it, args.binding)))
+        Entry::new(name, it.and_then(|it| lma_replayer::Candidate::with_binding(it, binding)))
     };
     let entries = resolved.into_iter().map(entry).collect::<Result<Vec<_>, _>>()?;
-    if args.subject.trace.is_none() && entries.iter().all(|entry| entry.status == Status::Blocked) {
-        let reasons: Vec<_> = entries.into_iter().filter_map(|entry| entry.reason).collect();
-        return Err(Blocked(reasons.join("\n")).into());
-    }
     Ok((entries, files))
+}
+
+/// For work that would be wasted if no candidate is installed.
+pub fn require_any(entries: &[Entry]) -> anyhow::Result<()> {
+    let reasons: Vec<_> = entries.iter().filter_map(|entry| entry.reason.as_deref()).collect();
+    anyhow::ensure!(entries.iter().any(|entry| entry.status != Status::Blocked), Blocked(reasons.join("\n")));
+    Ok(())
 }
 
 fn tables(comparison: &Comparison, details: bool) -> Vec<Table> {
@@ -193,10 +199,7 @@ fn tables(comparison: &Comparison, details: bool) -> Vec<Table> {
 
 /// The tables, then the caveats and the recommendation.
 pub fn describe(tables: Vec<Table>, comparison: &Comparison) -> String {
-    let table = |Table { title, head, words, rows, notes }| {
-        format!("{title}\n{}\n{}", terminal::table(&head, words, rows), notes.join("\n"))
-    };
-    let mut parts: Vec<_> = tables.into_iter().map(table).collect();
+    let mut parts: Vec<_> = tables.into_iter().map(terminal::titled_table).collect();
     parts.extend(comparison.caveats.iter().map(|caveat| format!("Caveat: {caveat}")));
     match &comparison.recommendation {
         Some(advice) => {

@@ -1,6 +1,7 @@
 //! The command line: a file a command, with no logic of its own.
 
 mod allocators;
+mod bench;
 mod campaign;
 mod candidate;
 mod cases;
@@ -49,6 +50,7 @@ Examples:
   lma-lab record -o app.lmat -- ./app          is that crash my code...
   lma-lab replay app.lmat -a jemalloc          ...or the allocator?
   lma-lab fuzz -a ./libmine.so                 what breaks my allocator or collector?
+  lma-lab bench -a mine.toml -a mimalloc       how fast and how lean is it?
   lma-lab test -a mine.toml --campaign pr      may we merge?
 
 Exit codes, except for record:
@@ -83,6 +85,7 @@ enum Command {
     Graph(graph::Args),
     Misuse(misuse::Args),
     Corpus(corpus::Args),
+    Bench(bench::Args),
     Test(test::Args),
     Merge(merge::Args),
     Verify(verify::Args),
@@ -158,6 +161,7 @@ fn run(Cli { command, verbose }: Cli) -> anyhow::Result<ExitCode> {
         Command::Graph(args) => graph::run(args),
         Command::Misuse(args) => misuse::run(args),
         Command::Corpus(args) => corpus::run(args),
+        Command::Bench(args) => bench::run(args),
         Command::Test(args) => test::run(args),
         Command::Merge(args) => merge::run(args),
         Command::Verify(args) => verify::run(args),

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use lma_analysis::Table;
 use lmatrace::{Ending, Form, Reader, Summary, Trace};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use strum::VariantNames;
@@ -177,6 +178,12 @@ pub fn table(head: &[&str], left: usize, rows: impl IntoIterator<Item = Vec<Stri
         }
     }
     table.trim_fmt()
+}
+
+/// A table under its title, and its notes.
+pub fn titled_table(Table { title, head, words, rows, notes }: Table<impl AsRef<str>>) -> String {
+    let head: Vec<_> = head.iter().map(AsRef::as_ref).collect();
+    format!("{title}\n{}\n{}", table(&head, words, rows), notes.join("\n"))
 }
 
 /// For a command that gives no verdict, and whose reader may have had enough, as `head` does.

@@ -1,7 +1,10 @@
-//! The views of a trace: `diff`, `export` and the report of `explain`.
+//! The views of a trace: `diff`, `export`, `bench` and the reports.
 
+mod bench;
+mod browser;
 mod diff;
 mod export;
 #[path = "../lab/mod.rs"]
 mod lab;
+mod report;
 mod traces;

@@ -27,9 +27,11 @@ use crate::interval;
 use crate::program::Program;
 use crate::workload::Workload;
 
+pub(crate) use report::memory_chart;
 pub use result::*;
 pub use settings::Settings;
 pub use tables::Table;
+pub(crate) use tables::or_unavailable;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

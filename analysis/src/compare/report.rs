@@ -43,7 +43,7 @@ impl Comparison {
     }
 }
 
-fn memory_chart(series: &[Series<'_>]) -> Option<Chart> {
+pub(crate) fn memory_chart(series: &[Series<'_>]) -> Option<Chart> {
     let timelines: Vec<(&Series<'_>, &[Reading])> =
         series.iter().filter_map(|it| Some((it, &it.0.memory.as_ref()?.timeline[..]))).collect();
     let live = timelines.first()?.1;

@@ -9,9 +9,9 @@ use crate::units::{bytes, count, nanoseconds, seconds};
 const UNAVAILABLE: &str = "n/a";
 
 #[derive(Serialize)]
-pub struct Table {
+pub struct Table<Head = &'static str> {
     pub title: &'static str,
-    pub head: Vec<&'static str>,
+    pub head: Vec<Head>,
     /// How many columns hold words. The others hold figures.
     pub words: usize,
     pub rows: Vec<Vec<String>>,

@@ -2,14 +2,13 @@
 
 mod requests;
 mod resizes;
-mod script;
 mod threads;
 mod workloads;
 
+use lma_analysis::bench::{MIXED_CALLS, SMALL_CHURN};
+use lma_analysis::script::{Block, Script};
 use lma_replayer::Contract;
 use lmatrace::Trace;
-
-use script::Script;
 
 /// Cases by name.
 pub type Section = &'static [(&'static str, fn(&mut Script<'_>))];
@@ -33,7 +32,10 @@ pub const SCHEDULES: Section = &[
     ("exit", threads::frees_beside_an_exit),
 ];
 /// Long enough for a 99th percentile of their main calls.
-pub const PERFORMANCE: Section = &[("small-churn", workloads::small_churn), ("mixed-calls", workloads::mixed_calls)];
+pub const PERFORMANCE: Section = &[
+    (SMALL_CHURN.name, |script| SMALL_CHURN.write(script, 1)),
+    (MIXED_CALLS.name, |script| MIXED_CALLS.write(script, 1)),
+];
 
 pub fn traces(section: Section, contract: &Contract) -> impl Iterator<Item = (String, Trace)> {
     section.iter().map(|&(name, write)| {

@@ -3,8 +3,7 @@
 use lmatrace::Op;
 
 use super::requests::SPREAD;
-use super::script::Block;
-use super::{Script, Section};
+use super::{Block, Script, Section};
 
 pub const CASES: Section = &[
     ("thread/own-blocks", own_blocks),

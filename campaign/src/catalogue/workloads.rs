@@ -3,7 +3,6 @@
 use lmatrace::{Entry, Op};
 
 use super::requests::SPREAD;
-use super::script::Block;
 use super::{Script, Section};
 
 pub const CASES: Section = &[
@@ -89,37 +88,4 @@ pub fn release(script: &mut Script<'_>) {
     script.push(Op::Maintain);
     let zeroed: Vec<_> = sizes.into_iter().map(|size| script.calloc(1, size)).collect();
     script.free(zeroed);
-}
-
-/// Replaces random blocks of a pool.
-fn churn(script: &mut Script<'_>, rounds: usize, request: fn(&mut Script<'_>) -> Block) {
-    let mut pool = [None; 1000];
-    for _ in 0..rounds {
-        let place = script.rng.usize(..pool.len());
-        script.free([pool[place]]);
-        pool[place] = request(script);
-    }
-    script.free(pool);
-}
-
-pub fn small_churn(script: &mut Script<'_>) {
-    churn(script, 100_000, |script| {
-        let size = script.size_up_to(512);
-        script.malloc(size)
-    });
-}
-
-pub fn mixed_calls(script: &mut Script<'_>) {
-    churn(script, 75_000, |script| {
-        let size = script.size_up_to(4096);
-        match script.rng.u8(..3) {
-            0 => script.calloc(1, size),
-            1 => script.aligned(size, 64, Entry::AlignedAlloc),
-            _ => {
-                let block = script.malloc(size);
-                script.realloc(block, 2 * size);
-                block
-            }
-        }
-    });
 }

@@ -108,6 +108,8 @@ pub struct Tally {
     pub abandoned: u64,
     /// In a timed replay: how long the threads have spent on their steps, added up.
     pub busy_nanos: u64,
+    /// In a timed replay that counts them: the system calls that map or release memory.
+    pub system_calls: Option<u64>,
 }
 
 pub fn send(socket: impl AsFd, message: &impl Serialize) -> io::Result<()> {

@@ -35,6 +35,7 @@ pub struct Settings {
     /// Blocks up to this many bytes are written to, as a program would.
     pub fill_limit: u64,
     pub timed_calls: TimedCalls,
+    pub counts_system_calls: bool,
     pub process: ProcessId,
 }
 

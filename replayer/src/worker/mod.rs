@@ -18,6 +18,7 @@ mod reset;
 mod sanitizer;
 mod signals;
 mod spawner;
+mod system_calls;
 mod threads;
 mod timer;
 mod unloading;
@@ -95,6 +96,9 @@ fn work(job: Job) -> io::Result<()> {
     }
 
     let Job { candidate, mode } = job;
+    if matches!(mode, Mode::Time(settings) if settings.counts_system_calls) {
+        system_calls::begin()?;
+    }
     libc_heap::serve_from(&candidate);
     let tally = match mode {
         Mode::Check(check) if check.options.resets => reset::serve(&candidate, check, |mode| run(&candidate, mode))?,

@@ -196,7 +196,12 @@ impl Executor for Timer {
     }
 
     fn tally(&self) -> Tally {
-        Tally { refused: self.refused.load(Relaxed), busy_nanos: self.busy_nanos.load(Relaxed), ..Tally::default() }
+        Tally {
+            refused: self.refused.load(Relaxed),
+            busy_nanos: self.busy_nanos.load(Relaxed),
+            system_calls: super::system_calls::count(),
+            ..Tally::default()
+        }
     }
 }
 

@@ -4,7 +4,9 @@
 //! `time` and `memory` in separate passes, since measuring one disturbs the other. In both, a candidate's clock follows
 //! the trace's times and not the replay's.
 
+mod arrivals;
 mod benchmark;
+mod counts;
 mod extent;
 mod latency;
 mod memory;
@@ -13,7 +15,9 @@ mod round;
 mod survey;
 mod time;
 
+pub use arrivals::Arrivals;
 pub use benchmark::Benchmark;
+pub use counts::Counts;
 pub use extent::{Extent, Fill};
 pub use latency::{Latencies, Operation};
 pub use memory::{Footprint, MemoryPlan, Reading};

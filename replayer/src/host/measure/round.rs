@@ -30,6 +30,10 @@ pub(super) trait Meter {
         None
     }
 
+    fn counts_system_calls(&self) -> bool {
+        false
+    }
+
     /// Idle time is cut into pieces no longer than this, between which a batch can end.
     fn longest_idle(&self) -> Duration {
         Duration::MAX
@@ -153,6 +157,7 @@ impl<M: Meter> Pass for Round<'_, M> {
             settings: Settings {
                 fill_limit: extent.fill_limit,
                 timed_calls: timed_calls.unwrap_or(TimedCalls::None),
+                counts_system_calls: self.meter.counts_system_calls(),
                 process,
             },
             takes_turns: timed_calls.is_some(),

@@ -1,4 +1,4 @@
-//! Writes a case's calls down, and leaves out those that the contract does not admit.
+//! Writes the calls of a fixed trace down, and leaves out those that the contract does not admit.
 
 use lma_replayer::Contract;
 use lmatrace::{Concurrency, Entry, Event, Header, ObjectId, Op, Origin, ThreadId, Trace};
@@ -10,7 +10,7 @@ pub struct Script<'a> {
     pub contract: &'a Contract,
     /// The thread that makes the next call.
     pub thread: ThreadId,
-    /// Always seeded alike, so that a case is the same in every run.
+    /// Always seeded alike, so that a trace is the same in every run.
     pub rng: fastrand::Rng,
     trace: Trace,
     objects: ObjectId,
@@ -116,7 +116,7 @@ impl<'a> Script<'a> {
     pub fn finish(mut self) -> Trace {
         let written = self.trace.events.len();
         self.trace.repair();
-        assert_eq!(self.trace.events.len(), written, "a case uses a block or a thread that is gone");
+        assert_eq!(self.trace.events.len(), written, "a script uses a block or a thread that is gone");
         self.trace
     }
 }
