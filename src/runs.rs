@@ -74,6 +74,7 @@ fn describe(run: Option<&Path>, summary: &Summary) -> String {
             |(title, items): (_, &[String])| format!("{title}, since {}: {}", changes.baseline, items.join("; "));
         lines.extend(changes.lists().into_iter().map(list));
     }
+    lines.extend(summary.gate.iter().map(|gate| format!("the gate: {gate}")));
     lines.push(format!("{}: {}", summary.status, summary.reason));
     lines.extend(crate::candidate::not_described(summary.status, &summary.undescribed));
     if let Some(run) = run {

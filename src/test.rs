@@ -17,11 +17,14 @@ use crate::{candidate, runs, terminal};
 /// Run everything that applies to an allocator, and end with one verdict and its evidence
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  lma-lab test -a mine.toml --campaign nightly\n  \
-                        lma-lab test -a jemalloc --time 2m\n  lma-lab test -a mine.toml --campaign nightly --shard 2/4")]
+                        lma-lab test -a new.toml --against old.toml\n  lma-lab test -a mine.toml --campaign nightly --shard 2/4")]
 pub struct Args {
     /// A name from `lma-lab allocators`, a shared library, or a manifest (.toml)
     #[arg(short, long, value_name = "CANDIDATE", value_hint = FilePath, required_unless_present = "resume")]
     allocator: Option<String>,
+    /// An earlier build: adds differential cases, and cases that fail if this one is clearly slower or larger
+    #[arg(long, value_name = "CANDIDATE", value_hint = FilePath)]
+    against: Option<String>,
     /// pr, nightly, weekly, release, all-applicable, or a file such as `lma-lab campaign nightly` prints
     #[arg(long, value_name = "NAME", value_hint = FilePath, default_value = "pr")]
     campaign: String,
@@ -48,7 +51,7 @@ pub struct Args {
     jobs: Option<u16>,
     /// Run only what is missing from this run, given by its folder or id
     #[arg(long, value_name = "RUN", conflicts_with_all = [
-        "allocator", "campaign", "plan", "time", "seed", "shard", "shards", "output", "corpus", "baseline", "Limits"
+        "allocator", "against", "campaign", "plan", "time", "seed", "shard", "shards", "output", "corpus", "baseline", "Limits"
     ])]
     resume: Option<PathBuf>,
     #[command(flatten)]
@@ -76,20 +79,22 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let shards = shards.or(args.shards).unwrap_or(usual_shards);
     shard::validate(shards, only)?;
     let surroundings = args.places.surroundings()?;
-    let candidate = match candidate::resolve(args.allocator.as_deref().unwrap_or_default()) {
-        Err(Error::Blocked(reason)) => return not_run(Status::Blocked, reason),
-        candidate => candidate?,
-    };
     let options = args.limits.options(lma_fuzz::session::default_options());
-    let candidate = lma_replayer::prepared(candidate, &options);
-    let draft = Draft::new(&campaign, &candidate, &surroundings.corpus, args.seed)?;
+    let resolve = |name: &str| candidate::resolve(name).map(|it| lma_replayer::prepared(it, &options));
+    let resolved = resolve(args.allocator.as_deref().unwrap_or_default())
+        .and_then(|candidate| Ok((candidate, args.against.as_deref().map(resolve).transpose()?)));
+    let (candidate, against) = match resolved {
+        Err(Error::Blocked(reason)) => return not_run(Status::Blocked, reason),
+        resolved => resolved?,
+    };
+    let draft = Draft::new(&campaign, &candidate, against.as_ref(), &surroundings.corpus, args.seed)?;
     if args.plan {
         return runs::show(None, shard::preview(&draft.plan, shards, only), args.json);
     }
     if let Some(obstacle) = args.executor.obstacle() {
         return not_run(Status::Blocked, obstacle);
     }
-    let manifest = Manifest::new(candidate, options, shards, only)?;
+    let manifest = Manifest::new(candidate, against, options, shards, only)?;
     match Run::create(draft, manifest, &surroundings) {
         Ok(run) => execute(&run, &args),
         Err(cause) => not_run(Status::Incomplete, format!("{cause:#}")),

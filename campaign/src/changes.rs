@@ -62,7 +62,7 @@ impl Changes {
 
 /// Whether a pass is no proof that an earlier failure is gone.
 fn is_randomised(case: &CaseResult) -> bool {
-    ["fuzz", "schedule", "smoke"].iter().any(|group| crate::group::is_within(&case.id, group))
+    ["fuzz", "differential", "schedule", "smoke"].iter().any(|group| crate::group::is_within(&case.id, group))
 }
 
 /// Whether `now` lies above `then` or below it, or `None` if they overlap.

@@ -14,7 +14,7 @@ pub fn conclude(run: &Run, warn: &dyn Fn(&str)) -> anyhow::Result<Summary> {
     }
     let results = run.cases().map(|case| (case, run.result(&case.id))).collect();
     let mut summary = Summary::new(&run.plan, results, day_of(&now()));
-    summary.undescribed = run.manifest.candidate.undescribed();
+    summary.undescribed = run.manifest.build.candidate.undescribed();
     summary.changes = changes(run, &summary).unwrap_or_else(|cause| {
         warn(&format!("not compared with the earlier run: {cause:#}"));
         None

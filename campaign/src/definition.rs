@@ -5,9 +5,11 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use lma_analysis::bench::gate::Tolerance;
 use lma_replayer::candidate::Tool;
 use serde::{Deserialize, Serialize};
 
+use crate::exclusion::Exclusion;
 use crate::group;
 use crate::waiver::Waiver;
 
@@ -43,6 +45,9 @@ pub struct Campaign {
     pub fuzz: Option<Fuzz>,
     pub coverage: Option<Thresholds>,
     pub mutation: Option<Mutation>,
+    pub against: Tolerance,
+    #[serde(rename = "exclusion")]
+    pub exclusions: Vec<Exclusion>,
     #[serde(rename = "waiver")]
     pub waivers: Vec<Waiver>,
 }
@@ -80,6 +85,9 @@ pub struct Thresholds {
 #[serde(deny_unknown_fields)]
 pub struct Mutation {
     pub mutants: NonZeroUsize,
+    /// The least percentage of the mutants that must be killed.
+    #[serde(default)]
+    pub min_score: f64,
 }
 
 impl Campaign {
@@ -123,8 +131,41 @@ impl Campaign {
         let Thresholds { lines, functions, branches } = self.coverage.unwrap_or_default();
         let is_percentage = |least: &f64| (0.0..=100.0).contains(least);
         ensure!([lines, functions, branches].iter().all(is_percentage), "a coverage threshold is from 0 to 100");
+        ensure!(self.mutation.iter().all(|it| is_percentage(&it.min_score)), "`mutation.min_score` is from 0 to 100");
+        let is_tolerance = |percent: &f64| percent.is_finite() && *percent >= 1.0;
+        ensure!(
+            [self.against.slower, self.against.larger].iter().all(is_tolerance),
+            "`against` takes percentages from 1 up"
+        );
+        ensure!(self.exclusions.is_empty() || self.coverage.is_some(), "an exclusion needs `[coverage]`");
+        self.exclusions
+            .iter()
+            .zip(1..)
+            .try_for_each(|(it, number)| it.validate().context(format!("exclusion {number}")))?;
         self.optional.iter().try_for_each(|optional| group::validate(optional)).context("`optional`")?;
         self.waivers.iter().zip(1..).try_for_each(|(it, number)| it.validate().context(format!("waiver {number}")))
+    }
+
+    /// What a pass takes, beside that no case finds a fault. `None` if that is all.
+    pub(crate) fn gate(&self, has_earlier_build: bool) -> Option<String> {
+        let coverage = self.coverage.filter(|least| *least != Thresholds::default()).map(|least| {
+            let Thresholds { lines, functions, branches } = least;
+            let excluded = self.exclusions.len();
+            let excluded = if excluded > 0 { format!(" outside {excluded} exclusion(s)") } else { String::new() };
+            format!("at least {lines}% of the lines, {functions}% of the functions and {branches}% of the branches{excluded}")
+        });
+        let traces = self.fuzz.as_ref().map(|it| it.min_traces).filter(|&least| least > lma_fuzz::minimum::TRACES);
+        let score = self.mutation.as_ref().map(|it| it.min_score).filter(|&least| least > 0.0);
+        let Tolerance { slower, larger } = self.against;
+        let demands = [
+            coverage,
+            traces.map(|least| format!("at least {least} traces in each search")),
+            score.map(|least| format!("at least {least}% of the mutants killed")),
+            has_earlier_build.then(|| format!("at most {slower}% slower and {larger}% larger than the earlier build")),
+        ];
+        let demands = demands.into_iter().flatten().collect::<Vec<_>>().join("; ");
+        let rest = if has_earlier_build { "" } else { ". Speed and memory are judged only with --against" };
+        (!demands.is_empty()).then(|| format!("no fault in any case; {demands}{rest}"))
     }
 
     pub(crate) fn is_optional(&self, id: &str) -> bool {

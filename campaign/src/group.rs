@@ -3,7 +3,7 @@
 use anyhow::ensure;
 
 /// The first level of every id.
-const FIRST_LEVELS: [&str; 15] = [
+const FIRST_LEVELS: [&str; 16] = [
     "regression",
     "finding",
     "inputs",
@@ -19,6 +19,7 @@ const FIRST_LEVELS: [&str; 15] = [
     "soak",
     "mutation",
     "fuzz",
+    "differential",
 ];
 
 fn levels(name: &str) -> impl Iterator<Item = &str> {

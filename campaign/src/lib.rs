@@ -11,6 +11,7 @@ mod changes;
 mod conclusion;
 mod definition;
 mod evidence;
+mod exclusion;
 mod executor;
 mod group;
 mod merge;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 
-use crate::evidence::{case_path, files};
+use crate::evidence::{Build, case_path, files};
 use crate::summary::Outcome;
 use crate::{CaseResult, Manifest, Run, Surroundings};
 
@@ -65,18 +65,12 @@ impl Parts {
 
 fn difference(first: &Run, other: &Run) -> Option<&'static str> {
     let (ours, theirs) = (&first.manifest, &other.manifest);
-    let setup = |it: &Manifest| {
-        let candidate = &it.candidate;
-        (
-            candidate.name.clone(),
-            candidate.prefix.clone(),
-            candidate.strategy,
-            candidate.env.clone(),
-            candidate.contract.clone(),
-        )
+    let setup = |Build { candidate: it, build_id, .. }: &Build| {
+        (build_id.clone(), it.name.clone(), it.prefix.clone(), it.strategy, it.env.clone(), it.contract.clone())
     };
     let differences = [
-        (ours.build_id != theirs.build_id || setup(ours) != setup(theirs), "the candidate"),
+        (setup(&ours.build) != setup(&theirs.build), "the candidate"),
+        (ours.against.as_ref().map(setup) != theirs.against.as_ref().map(setup), "the build of --against"),
         (first.plan.campaign.name != other.plan.campaign.name, "the campaign"),
         (ours.shards != theirs.shards, "the number of shards"),
         (first.plan.seed != other.plan.seed, "the seed; give each the same --seed"),

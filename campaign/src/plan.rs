@@ -45,11 +45,15 @@ pub enum Work {
     Faults,
     Schedules(u64),
     Performance,
+    /// Time and memory beside those of an earlier build.
+    Against,
     Detector(Tool),
     Coverage(Thresholds),
     Soak,
     Mutation(usize),
     Fuzz(Target),
+    /// A search that runs each trace on the earlier build too.
+    Differential,
     /// It was clear beforehand that it cannot run.
     Skip(Status, String),
 }
@@ -76,10 +80,16 @@ pub enum Target {
     Faults,
 }
 
+impl Plan {
+    pub(crate) fn gate(&self) -> Option<String> {
+        self.campaign.gate(self.cases.iter().any(|case| case.work == Work::Against))
+    }
+}
+
 impl Work {
     /// Whether it goes on for as long as it is allowed to.
     pub fn is_open_ended(&self) -> bool {
-        matches!(self, Work::Fuzz(_) | Work::Mutation(_))
+        matches!(self, Work::Fuzz(_) | Work::Differential | Work::Mutation(_))
     }
 }
 
@@ -91,8 +101,19 @@ pub struct Draft {
 
 impl Draft {
     /// Without a `seed` here or in the campaign, it is the number of the day, so that one night's shards agree on it.
-    pub fn new(campaign: &Campaign, candidate: &Candidate, corpus: &Corpus, seed: Option<u64>) -> anyhow::Result<Self> {
-        anyhow::ensure!(candidate.api != Api::Empty, "{} serves no memory, so it can only be timed", candidate.name);
+    pub fn new(
+        campaign: &Campaign,
+        candidate: &Candidate,
+        against: Option<&Candidate>,
+        corpus: &Corpus,
+        seed: Option<u64>,
+    ) -> anyhow::Result<Self> {
+        for build in [candidate].into_iter().chain(against) {
+            anyhow::ensure!(build.api != Api::Empty, "{} serves no memory, so it can only be timed", build.name);
+        }
+        let is_alike =
+            against.is_none_or(|it| it.contract.collector.is_some() == candidate.contract.collector.is_some());
+        anyhow::ensure!(is_alike, "no trace runs on both a garbage collector and an allocator whose caller frees");
         let today = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs() / 86_400;
         let plan =
             Plan { campaign: campaign.clone(), seed: seed.or(campaign.seed).unwrap_or(today), cases: Vec::new() };
@@ -103,7 +124,13 @@ impl Draft {
         } else {
             draft.add_catalogue(campaign, candidate);
         }
+        if let Some(earlier) = against {
+            draft.add_gate(&candidate.contract.clone().common_with(earlier.contract.clone()));
+        }
         draft.add_searches(campaign, candidate);
+        for number in (1..=campaign.fuzz.as_ref().map_or(1, |fuzz| fuzz.seeds.get())).filter(|_| against.is_some()) {
+            draft.add(format!("differential/{number}"), Work::Differential);
+        }
         Ok(draft)
     }
 
@@ -156,6 +183,23 @@ impl Draft {
         }
         if campaign.performance {
             self.add_traces("performance", Work::Performance, section(catalogue::PERFORMANCE));
+        }
+    }
+
+    /// `contract` is what both builds promise.
+    fn add_gate(&mut self, contract: &Contract) {
+        if contract.collector.is_some() {
+            return self
+                .add("performance/against", unsupported("the workloads are made of calls that a collector lacks"));
+        }
+        for workload in &lma_analysis::bench::BUILT_IN {
+            if workload.is_about_threads && !(contract.threads && contract.remote_free) {
+                let id = format!("performance/against/{}", workload.name);
+                self.add(id, unsupported("a contract rules out threads that free each other's blocks"));
+            } else {
+                let trace = workload.trace(contract, if workload.is_about_threads { 2 } else { 1 });
+                self.add_traces("performance/against", Work::Against, [(workload.name.into(), trace)].into_iter());
+            }
         }
     }
 

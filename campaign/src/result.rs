@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use lma_analysis::bench::gate::SideBySide;
 use lma_analysis::{Interval, Latency};
 use lma_fuzz::Reported;
 use lma_fuzz::secrets::redact;
@@ -34,6 +35,7 @@ pub struct CaseResult {
 #[serde(rename_all = "snake_case")]
 pub enum Figures {
     Performance(Performance),
+    Against(SideBySide),
     Coverage(Coverage),
     Mutation(Mutants),
     Soak(Vec<HeapSize>),
@@ -69,12 +71,37 @@ pub struct Reach {
 pub type Coverage = BTreeMap<String, Reach>;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Mutants {
     pub possible: usize,
     pub killed: usize,
-    /// They did not build or could not be judged, and count for neither side.
-    pub invalid: usize,
     pub survivors: Vec<Survivor>,
+    /// On lines that no trace reaches.
+    pub not_reached: Vec<Survivor>,
+    /// This and the next two count for neither side.
+    pub timed_out: usize,
+    pub not_built: usize,
+    /// They changed no code, or only ran out of memory.
+    pub invalid: usize,
+}
+
+impl Mutants {
+    /// The killed ones among those that count.
+    pub fn score(&self) -> Share {
+        Share { reached: self.killed, total: self.killed + self.survivors.len() + self.not_reached.len() }
+    }
+}
+
+impl std::fmt::Display for Mutants {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { possible, timed_out, not_built, invalid, .. } = self;
+        let (score, survived, not_reached) = (self.score(), self.survivors.len(), self.not_reached.len());
+        write!(
+            f,
+            "killed {score}; {survived} survived, {not_reached} not reached, {timed_out} timed out, {not_built} not built, \
+             {invalid} without effect or out of memory; {possible} are possible"
+        )
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

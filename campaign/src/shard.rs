@@ -20,6 +20,8 @@ use crate::{CaseResult, Plan, Run, Summary};
 const GRACE: Duration = Duration::from_secs(300);
 /// The share of the time left that a case of fixed work may spend on extras, such as further traces.
 const EXTRAS: u32 = 20;
+/// How long a differential search lasts in a campaign that names no time.
+const DIFFERENTIAL: Duration = Duration::from_secs(10);
 
 /// What `--plan` shows.
 pub fn preview(plan: &Plan, shards: u32, only: Option<u32>) -> Summary {
@@ -45,7 +47,7 @@ pub fn run(run: &Run, number: u32, jobs: usize, is_cancelled: &(dyn Fn() -> bool
     let _claim = files::claim(&folder)?;
     let (pending, candidate) = (pending(run, number), run.candidate()?);
     ensure!(
-        candidate.sources.is_some() == run.manifest.sources_id.is_some(),
+        candidate.sources.is_some() == run.manifest.build.sources_id.is_some(),
         "the candidate's sources or the compiler are not those that this run began with"
     );
     machine::record(&folder)?;
@@ -55,14 +57,20 @@ pub fn run(run: &Run, number: u32, jobs: usize, is_cancelled: &(dyn Fn() -> bool
     let soak = campaign.soak.filter(|_| pending.iter().any(|case| case.work == Work::Soak)).unwrap_or_default();
     let deadline = campaign.time.map(|time| Instant::now() + time + soak);
     let is_stopped = || is_cancelled() || deadline.is_some_and(|deadline| Instant::now() > deadline + GRACE);
-    let env = candidate.env.clone();
+    let mut env = candidate.env.clone();
+    if run.manifest.against.is_some() {
+        env.extend(run.against()?.env);
+    }
     let mut runner = Runner::new(run, candidate, &run.root, &folder, jobs, &is_stopped)?;
     for (index, case) in pending.iter().enumerate().take_while(|_| !is_stopped()) {
         let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
         let searches = pending[index..].iter().filter(|case| case.work.is_open_ended()).count() as u32;
         let time = match case.work {
             Work::Soak => soak,
-            Work::Fuzz(_) => campaign.fuzz.as_ref().and_then(|fuzz| fuzz.time).unwrap_or(left).min(left / searches),
+            Work::Differential if deadline.is_none() && campaign.fuzz.is_none() => DIFFERENTIAL,
+            Work::Fuzz(_) | Work::Differential => {
+                campaign.fuzz.as_ref().and_then(|fuzz| fuzz.time).unwrap_or(left).min(left / searches)
+            }
             Work::Mutation(_) => left / searches,
             _ => left / EXTRAS,
         };
@@ -79,8 +87,8 @@ pub fn run(run: &Run, number: u32, jobs: usize, is_cancelled: &(dyn Fn() -> bool
 fn build(candidate: &Candidate, cases: &[&Case], folder: &Path) -> anyhow::Result<()> {
     let Some(sources) = &candidate.sources else { return Ok(()) };
     let needs = |case: &&Case| match case.work {
-        Work::Fuzz(_) if candidate.contract.threads => vec![Variant::Coverage, Variant::Scheduled],
-        Work::Fuzz(_) => vec![Variant::Coverage],
+        Work::Fuzz(_) | Work::Differential if candidate.contract.threads => vec![Variant::Coverage, Variant::Scheduled],
+        Work::Fuzz(_) | Work::Differential => vec![Variant::Coverage],
         Work::Schedules(_) => vec![Variant::Scheduled],
         Work::Detector(tool) if tool != Tool::Valgrind => vec![Variant::Sanitized(tool)],
         _ => Vec::new(),

@@ -18,6 +18,8 @@ use crate::{Campaign, CaseResult, Plan};
 pub struct Summary {
     pub status: Status,
     pub reason: String,
+    /// What the campaign demands for a pass, if that is more than no fault.
+    pub gate: Option<String>,
     /// Whether every planned case has a result.
     pub complete: bool,
     pub seed: u64,
@@ -55,6 +57,7 @@ impl Summary {
             undescribed: Vec::new(),
             status: overall(&cases, &plan.campaign, complete),
             reason: tally(&cases),
+            gate: plan.gate(),
             complete,
             seed: plan.seed,
             findings: distinct(&cases),
@@ -72,7 +75,7 @@ impl Summary {
     pub(crate) fn planned(plan: &Plan, cases: Vec<CaseResult>) -> Self {
         let reason =
             format!("{} cases, of which {} can run", cases.len(), count(&cases, |it| it.verdict.reason.is_none()));
-        Self { cases, seed: plan.seed, ..Self::not_run(Status::Planned, reason) }
+        Self { cases, gate: plan.gate(), seed: plan.seed, ..Self::not_run(Status::Planned, reason) }
     }
 
     /// With paths that can be opened from here.

@@ -3,6 +3,7 @@
 #[path = "../lab/mod.rs"]
 mod lab;
 
+mod against;
 mod brevity;
 mod corpus;
 mod evidence;

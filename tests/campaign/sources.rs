@@ -52,8 +52,35 @@ fn mutation_lists_the_survivors_and_leaves_the_sources_alone() {
     lab.write("it.toml", lab.read("it.toml").replace("heap.c", name));
     let report = Report::of(&lab, QUICK).expect(0, "PASS");
     let survivor = json!({ "file": name, "line": 5, "original": "statistic++;", "mutated": ";" });
-    let expected = json!({ "possible": 2, "killed": 1, "invalid": 0, "survivors": [survivor] });
+    let expected = json!({
+        "possible": 2, "killed": 1, "survivors": [survivor], "not_reached": [], "timed_out": 0, "not_built": 0, "invalid": 0
+    });
     assert_eq!((&report.case("mutation")["figures"]["mutation"], lab.read(name)), (&expected, HEAP.into()));
+}
+
+#[test]
+fn a_mutant_that_is_not_reached_lowers_the_score() {
+    let heap = HEAP.replace("    return number;", "    statistic = number;\n    return number;");
+    let report = Report::of(&lab_with_heap(&heap, "[mutation]\nmutants = 10\nmin_score = 40"), QUICK).expect(1, "FAIL");
+    let case = report.case("mutation");
+    assert_eq!(case["reason"], "under 40% of the mutants were killed");
+    assert_eq!(case["figures"]["mutation"]["not_reached"][0]["original"], "statistic = number;");
+}
+
+#[test]
+fn full_coverage_can_be_demanded_with_exclusions_that_fail_when_stale() {
+    let exclusion = |lines: &str| format!("[[exclusion]]\nfile = 'heap.c'\n{lines}\nreason = 'known'\n");
+    let needed = ["text = 'int never_called('\nthrough = '}'", "text = 'if (block)'"].map(exclusion).concat();
+    let campaign = format!("[coverage]\nlines = 100\nfunctions = 100\nbranches = 100\n{needed}");
+    let lab = lab_with_heap(HEAP, &campaign);
+    let report = Report::of(&lab, QUICK).expect(0, "PASS");
+    assert!(report.read("summary.md").contains("100% of the branches outside 2 exclusion(s)"));
+
+    lab.write("quick.toml", campaign.clone() + &exclusion("text = 'statistic++'"));
+    let report = Report::of(&lab, QUICK).expect(1, "FAIL");
+    assert_eq!(report.case("coverage")["reason"], "exclusion 3 is stale: it covers nothing unreached in heap.c");
+    lab.write("quick.toml", campaign.replace("known", " "));
+    assert_eq!(lab.run(QUICK).code, 2);
 }
 
 #[test]
@@ -78,6 +105,8 @@ void *dut_malloc(size_t size)
     lab.write("costs.h", costs);
     let report = Report::of(&lab, &format!("{QUICK} --max-memory 200MB")).expect(0, "PASS");
     assert_eq!(report.case("mutation")["reason"], "no mutant of the listed sources could be built and judged");
+    let figures = &report.case("mutation")["figures"]["mutation"];
+    assert_eq!([&figures["timed_out"], &figures["invalid"]], [1, 1]);
 }
 
 #[test]

@@ -1,18 +1,22 @@
 //! Which lines, functions and branches of the candidate's sources the suite reaches. For C and C++, gcov says.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use lma_replayer::candidate::blocks::{self, Part, PartKind};
 use lma_replayer::candidate::{Error, Sources, Variant};
-use lma_replayer::{Status, Verdict};
+use lma_replayer::{Replayer, Status, Verdict};
+use lmatrace::Trace;
 use serde::Deserialize;
 
 use super::{Runner, Task};
 use crate::CaseResult;
 use crate::definition::Thresholds;
 use crate::evidence::{files, machine};
+use crate::exclusion::Exclusion;
 use crate::result::{Coverage, Figures, Reach, Share, totals};
+
+const LIBRARY: &str = "counting.so";
 
 /// What `gcov --json-format` prints for one object file.
 #[derive(Deserialize)]
@@ -44,6 +48,7 @@ struct Branch {
 #[derive(Deserialize)]
 struct Function {
     demangled_name: String,
+    start_line: u32,
     execution_count: f64,
 }
 
@@ -52,18 +57,15 @@ struct Function {
 struct Marks {
     lines: BTreeMap<u32, bool>,
     branches: BTreeMap<(u32, usize), bool>,
-    functions: BTreeMap<String, bool>,
+    /// Each with its first line.
+    functions: BTreeMap<(u32, String), bool>,
 }
 
 impl Runner<'_> {
     pub(super) fn coverage(&mut self, task: &Task<'_>, least: Thresholds) -> anyhow::Result<CaseResult> {
         let (sources, scratch) = (self.sources()?.clone(), tempfile::tempdir()?);
-        let library = scratch.path().join("counting.so");
-        files::write(&task.folder.join("build.log"), sources.build_at(&library, Variant::Gcov)?)?;
-        let mut candidate = self.candidate().with_build(library.clone(), Variant::Gcov);
-        // Repeating a steady cycle is the business of its own case.
-        candidate.contract.reclaims = false;
-        let counting = self.replayer_for(candidate);
+        let (counting, log) = self.counting(scratch.path())?;
+        files::write(&task.folder.join("build.log"), log)?;
 
         let traces = self.named_traces()?.into_iter().chain(self.generated_traces(&self.candidate().contract)?);
         let mut result = self.sweep(traces, |runner, trace| match counting.replay(trace)? {
@@ -75,10 +77,8 @@ impl Runner<'_> {
             return Ok(result);
         }
 
-        let marks = match sources.is_crate() {
-            true => marks_of_crate(&library, &sources),
-            false => marks_of_units(read_counts(scratch.path(), &sources)?, &sources),
-        };
+        let mut marks = marks(scratch.path(), &sources)?;
+        let stale = exclude(&mut marks, &self.run.plan.campaign.exclusions, &sources);
         let coverage: Coverage =
             marks.into_iter().map(|(path, it)| (path.to_string_lossy().into(), it.reach())).collect();
         let [lines, functions, branches] = totals(&coverage);
@@ -88,7 +88,8 @@ impl Runner<'_> {
             ("branches", branches, least.branches),
         ];
         let missed = parts.iter().filter(|(_, share, least)| share.percent() < *least);
-        let missed: Vec<_> = missed.map(|(name, _, least)| format!("under {least}% of the {name}")).collect();
+        let missed: Vec<_> =
+            missed.map(|(name, _, least)| format!("under {least}% of the {name}")).chain(stale).collect();
         if result.has_passed() && lines.reached == 0 {
             return Ok(CaseResult::of(Status::Blocked, "no line of the sources was counted"));
         }
@@ -99,6 +100,56 @@ impl Runner<'_> {
         result.detail = Some(parts.map(|(name, share, _)| format!("{name} {share}")).join(", "));
         Ok(CaseResult { figures: Some(Figures::Coverage(coverage)), ..result })
     }
+
+    /// The lines with code that none of these traces reaches, each with its file.
+    pub(super) fn unreached_lines(&self, traces: &[Trace]) -> anyhow::Result<BTreeSet<(PathBuf, u32)>> {
+        let scratch = tempfile::tempdir()?;
+        let (counting, _) = self.counting(scratch.path())?;
+        for trace in traces {
+            anyhow::ensure!(counting.replay(trace)?.status == Status::Pass, "a run that fails leaves no counts");
+        }
+        let unreached = |(file, marks): (PathBuf, Marks)| {
+            marks.lines.into_iter().filter(|it| !it.1).map(move |it| (file.clone(), it.0))
+        };
+        Ok(marks(scratch.path(), self.sources()?)?.into_iter().flat_map(unreached).collect())
+    }
+
+    /// A build that counts in this folder, and its log.
+    fn counting(&self, folder: &Path) -> anyhow::Result<(Replayer, String)> {
+        let log = self.sources()?.build_at(&folder.join(LIBRARY), Variant::Gcov)?;
+        let mut candidate = self.candidate().with_build(folder.join(LIBRARY), Variant::Gcov);
+        // Repeating a steady cycle is the business of its own case.
+        candidate.contract.reclaims = false;
+        Ok((self.replayer_for(candidate), log))
+    }
+}
+
+fn marks(folder: &Path, sources: &Sources) -> Result<BTreeMap<PathBuf, Marks>, Error> {
+    match sources.is_crate() {
+        true => Ok(marks_of_crate(&folder.join(LIBRARY), sources)),
+        false => Ok(marks_of_units(read_counts(folder, sources)?, sources)),
+    }
+}
+
+/// Takes out what is excluded and was not reached. Gives a complaint for each exclusion that has nothing of the kind.
+fn exclude(files: &mut BTreeMap<PathBuf, Marks>, exclusions: &[Exclusion], sources: &Sources) -> Vec<String> {
+    let mut is_needed = |exclusion: &Exclusion| {
+        let path = sources.directory().join(&exclusion.file);
+        let (Some(marks), Ok(text)) = (files.get_mut(&sources.name_of(&path)), std::fs::read(&path)) else {
+            return false;
+        };
+        let (lines, count) = (exclusion.lines(&String::from_utf8_lossy(&text)), Marks::count(marks));
+        marks.lines.retain(|line, is_reached| *is_reached || !lines.contains(line));
+        marks.branches.retain(|(line, _), is_reached| *is_reached || !lines.contains(line));
+        marks.functions.retain(|(line, _), is_reached| *is_reached || !lines.contains(line));
+        marks.count() < count
+    };
+    let stale = exclusions.iter().zip(1..).filter(|(exclusion, _)| !is_needed(exclusion));
+    stale
+        .map(|(it, number)| {
+            format!("exclusion {number} is stale: it covers nothing unreached in {}", it.file.display())
+        })
+        .collect()
 }
 
 fn read_counts(objects: &Path, sources: &Sources) -> Result<Vec<Unit>, Error> {
@@ -125,7 +176,7 @@ fn marks_of_crate(library: &Path, sources: &Sources) -> BTreeMap<PathBuf, Marks>
         *match kind {
             PartKind::Line => marks.lines.entry(line).or_default(),
             PartKind::Branch(index) => marks.branches.entry((line, index)).or_default(),
-            PartKind::Function(name) => marks.functions.entry(name).or_default(),
+            PartKind::Function(name) => marks.functions.entry((line, name)).or_default(),
         } |= is_reached;
     }
     files.into_iter().map(|(file, marks)| (sources.name_of(&file), marks)).collect()
@@ -151,7 +202,8 @@ fn marks_of_units(units: Vec<Unit>, sources: &Sources) -> BTreeMap<PathBuf, Mark
             }
         }
         for function in functions {
-            *marks.functions.entry(function.demangled_name).or_default() |= function.execution_count > 0.0;
+            *marks.functions.entry((function.start_line, function.demangled_name)).or_default() |=
+                function.execution_count > 0.0;
         }
     }
     marks
@@ -162,6 +214,10 @@ fn share<K>(marks: &BTreeMap<K, bool>) -> Share {
 }
 
 impl Marks {
+    fn count(&self) -> usize {
+        self.lines.len() + self.branches.len() + self.functions.len()
+    }
+
     fn reach(self) -> Reach {
         let lines = Vec::from_iter(&self.lines);
         let unreached = lines.chunk_by(|first, second| first.1 == second.1).filter(|run| !run[0].1);
@@ -170,7 +226,7 @@ impl Marks {
             functions: share(&self.functions),
             branches: share(&self.branches),
             unreached_lines: unreached.map(|run| (*run[0].0, *run[run.len() - 1].0)).collect(),
-            unreached_functions: self.functions.into_iter().filter(|it| !it.1).map(|(name, _)| name).collect(),
+            unreached_functions: self.functions.into_iter().filter(|it| !it.1).map(|((_, name), _)| name).collect(),
         }
     }
 }

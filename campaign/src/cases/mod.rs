@@ -1,5 +1,6 @@
 //! Does the work of each kind of case. The verdicts are the replayer's and the fuzzer's.
 
+mod against;
 mod coverage;
 mod mutants;
 mod mutation;
@@ -89,6 +90,8 @@ impl<'a> Runner<'a> {
             Work::Faults => self.explore(task, Strategy::Faults, "faults"),
             Work::Schedules(runs) => self.schedules(task, runs),
             Work::Fuzz(target) => self.fuzz(task, target),
+            Work::Differential => self.differential(task),
+            Work::Against => self.against(task),
             Work::Performance => self.performance(task),
             Work::Coverage(thresholds) => self.coverage(task, thresholds),
             Work::Mutation(most) => self.mutation(task, most),

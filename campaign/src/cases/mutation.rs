@@ -20,6 +20,9 @@ const SLOWDOWN: u32 = 5;
 enum Fate {
     Killed,
     Survived,
+    NotReached,
+    TimedOut,
+    NotBuilt,
     Invalid,
 }
 
@@ -37,6 +40,8 @@ impl Runner<'_> {
             return Ok(CaseResult::of(Status::Blocked, "the unchanged sources pass no trace"));
         }
 
+        // Where lines cannot be counted, every mutant is built and run.
+        let unreached = self.unreached_lines(&suite).unwrap_or_default();
         let mut all = Vec::new();
         for file in &code.files {
             let has_generics = file.original.extension().is_none_or(|ending| ending != "c");
@@ -46,37 +51,47 @@ impl Runner<'_> {
         let mut tally = Mutants { possible: all.len(), ..Mutants::default() };
         let mut shortfall = None;
         for (file, mutant) in all {
-            let judged = tally.killed + tally.survivors.len();
+            let judged = tally.score().total;
             if judged >= most || judged > 0 && !task.has_time() || (self.is_stopped)() {
                 shortfall = minimum::shortfall(&[(judged as u64, minimum::OF_A_KIND.min(most as u64), "mutants")]);
                 break;
             }
             let (text, line) = (mutant.apply(&file.text), mutant.line(&file.text));
-            let is_built = code.build_with(file, &text).is_ok();
-            let is_different = is_built && fs::read(library)? != original;
-            match if is_different { judge(&replayer(), &patient, &mut suite)? } else { Fate::Invalid } {
+            let name = sources.name_of(&file.original).to_string_lossy().into_owned();
+            let fate = if unreached.contains(&(sources.name_of(&file.original), line as u32)) {
+                Fate::NotReached
+            } else if code.build_with(file, &text).is_err() {
+                Fate::NotBuilt
+            } else if fs::read(library)? == original {
+                Fate::Invalid
+            } else {
+                judge(&replayer(), &patient, &mut suite)?
+            };
+            let survivor =
+                Survivor { file: name, line, original: line_of(&file.text, line), mutated: line_of(&text, line) };
+            match fate {
                 Fate::Killed => tally.killed += 1,
+                Fate::Survived => tally.survivors.push(survivor),
+                Fate::NotReached => tally.not_reached.push(survivor),
+                Fate::TimedOut => tally.timed_out += 1,
+                Fate::NotBuilt => tally.not_built += 1,
                 Fate::Invalid => tally.invalid += 1,
-                Fate::Survived => tally.survivors.push(Survivor {
-                    file: sources.name_of(&file.original).to_string_lossy().into(),
-                    line,
-                    original: line_of(&file.text, line),
-                    mutated: line_of(&text, line),
-                }),
             }
         }
 
-        tally.survivors.sort_by_key(|survivor| (survivor.file.clone(), survivor.line));
-        let Mutants { possible, killed, ref survivors, .. } = tally;
-        if killed + survivors.len() == 0 {
-            return Ok(CaseResult::of(
-                Status::Unsupported,
-                "no mutant of the listed sources could be built and judged",
-            ));
+        for survivors in [&mut tally.survivors, &mut tally.not_reached] {
+            survivors.sort_by_key(|survivor| (survivor.file.clone(), survivor.line));
         }
-        let detail = format!("{killed} killed and {} survived, of {possible} possible mutants", survivors.len());
-        let verdict = Verdict::new(if shortfall.is_some() { Status::Incomplete } else { Status::Pass }, shortfall);
-        Ok(CaseResult { detail: Some(detail), figures: Some(Figures::Mutation(tally)), ..verdict.into() })
+        let least = self.run.plan.campaign.mutation.as_ref().map_or(0.0, |it| it.min_score);
+        let verdict = if tally.score().total == 0 {
+            let status = if least > 0.0 { Status::Incomplete } else { Status::Unsupported };
+            Verdict::new(status, Some("no mutant of the listed sources could be built and judged".into()))
+        } else if shortfall.is_none() && tally.score().percent() < least {
+            Verdict::new(Status::Fail, Some(format!("under {least}% of the mutants were killed")))
+        } else {
+            Verdict::new(if shortfall.is_some() { Status::Incomplete } else { Status::Pass }, shortfall)
+        };
+        Ok(CaseResult { detail: Some(tally.to_string()), figures: Some(Figures::Mutation(tally)), ..verdict.into() })
     }
 
     /// Only a trace that the unchanged sources pass can show a mutant up.
@@ -106,7 +121,9 @@ fn judge(mutant: &Replayer, patient: &Options, suite: &mut [Trace]) -> anyhow::R
             return Ok(Fate::Killed);
         }
         // The rest of the suite could take hours on such a mutant, or fill the memory again and again.
-        if was_slow || matches!(verdict.status, Status::ResourceKill | Status::Blocked | Status::InfraError) {
+        if was_slow {
+            return Ok(Fate::TimedOut);
+        } else if matches!(verdict.status, Status::ResourceKill | Status::Blocked | Status::InfraError) {
             return Ok(Fate::Invalid);
         }
     }

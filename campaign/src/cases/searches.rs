@@ -7,7 +7,7 @@ use lma_fuzz::engine::Engine;
 use lma_fuzz::explore::{self, Strategy};
 use lma_fuzz::session::{self, Counts, Observer};
 use lma_fuzz::{Reported, minimum};
-use lma_replayer::{Status, Verdict};
+use lma_replayer::{Candidate, Status, Verdict};
 use lmatrace::{Op, Site, Trace};
 
 use super::{Runner, Task};
@@ -19,6 +19,7 @@ const SHORTEST_SEARCH: Duration = Duration::from_millis(400);
 const AFTERMATH: (Duration, Duration) = (Duration::from_secs(3), Duration::from_secs(30));
 /// Two preemptions, which is enough for most races.
 const SCHEDULE_DEPTH: u32 = 3;
+const EARLIER_FINDINGS: usize = 30;
 
 struct Timer<'a> {
     end: Instant,
@@ -36,25 +37,44 @@ impl Runner<'_> {
         if target == Target::Faults && !self.meets_faults()? {
             return Ok(CaseResult::of(Status::Unsupported, "no injected fault reaches it"));
         }
+        self.search(task, target, None)
+    }
+
+    pub(super) fn differential(&mut self, task: &Task<'_>) -> anyhow::Result<CaseResult> {
+        let earlier = self.run.against()?;
+        let has_threads = self.candidate().contract.threads && earlier.contract.threads;
+        self.search(task, if has_threads { Target::Threads } else { Target::Calls }, Some(earlier))
+    }
+
+    fn search(&mut self, task: &Task<'_>, target: Target, against: Option<Candidate>) -> anyhow::Result<CaseResult> {
         let campaign = &self.run.plan.campaign;
         let fuzz = campaign.fuzz.clone().unwrap_or_default();
         let plan = session::Plan {
             candidate: self.candidate().clone(),
-            against: None,
             options: self.run.manifest.options.clone(),
             engine: Engine::Libfuzzer,
             time: task.time.max(SHORTEST_SEARCH),
             seed: task.case.seed,
             jobs: self.jobs,
-            // A waived finding must not use up the room for a new one.
-            max_findings: fuzz.max_findings.get() + campaign.waivers.len(),
+            // A finding that is waived, or is the earlier build's, must not use up the room for a new one.
+            max_findings: fuzz.max_findings.get()
+                + campaign.waivers.len()
+                + against.as_ref().map_or(0, |_| EARLIER_FINDINGS),
+            against,
             threads: target != Target::Calls,
             faults: target == Target::Faults,
             out: task.folder.clone(),
             corpus: self.corpus.clone(),
         };
         let end = Instant::now() + plan.time + (plan.time / 2).clamp(AFTERMATH.0, AFTERMATH.1);
-        let outcome = session::run(&plan, &Timer { end, is_stopped: self.is_stopped })?;
+        let mut outcome = session::run(&plan, &Timer { end, is_stopped: self.is_stopped })?;
+        // A bug that only the earlier build has is one that was fixed.
+        let own = &self.candidate().name;
+        let fixed: Vec<_> = outcome.findings.extract_if(.., |it| it.allocator != *own).map(|it| it.signature).collect();
+        outcome.unconfirmed.retain(|it| it.allocator == *own);
+        if !fixed.is_empty() && outcome.findings.is_empty() {
+            (outcome.status, outcome.reason) = (Status::Pass, None);
+        }
         let Counts { traces, calls, threaded_traces, faults_fired, .. } = outcome.counts;
         let shortfall = minimum::shortfall(&[
             (traces, fuzz.min_traces, "traces"),
@@ -68,7 +88,8 @@ impl Runner<'_> {
             (status, _) => Verdict::new(status, outcome.reason),
         };
         let [traces, threaded, fired] = [traces, threaded_traces, faults_fired].map(|it| count(it as f64));
-        let detail = format!("{traces} traces, {threaded} with threads, {fired} faults fired");
+        let mut detail = format!("{traces} traces, {threaded} with threads, {fired} faults fired");
+        detail.extend(fixed.iter().map(|signature| format!("; the earlier build has {signature}")));
         Ok(with_findings(Verdict { calls, faults_fired, ..verdict }, outcome.findings, detail))
     }
 

@@ -25,6 +25,7 @@ const MANIFEST: &str = "manifest.json";
 /// Written last, so a folder that has it can be resumed.
 const PLAN: &str = "plan.json";
 const LIBRARY: &str = "candidate/library.so";
+const EARLIER_LIBRARY: &str = "candidate/against.so";
 /// DATE/CANDIDATE/CAMPAIGN/RUN-ID, and two levels to spare for the folders that hold the shards of other machines.
 const SEARCH_DEPTH: usize = 6;
 
@@ -33,10 +34,10 @@ const SEARCH_DEPTH: usize = 6;
 pub struct Manifest {
     pub id: String,
     pub started: String,
-    pub candidate: Candidate,
-    pub build_id: String,
-    /// Covers the sources, their headers, the flags and the compiler.
-    pub sources_id: Option<String>,
+    #[serde(flatten)]
+    pub build: Build,
+    /// The earlier build that it is run against.
+    pub against: Option<Build>,
     pub options: Options,
     pub shards: u32,
     /// The only shard that this folder is for.
@@ -44,9 +45,18 @@ pub struct Manifest {
     /// The corpus that it started from and feeds.
     pub corpus: PathBuf,
     pub baseline: Option<PathBuf>,
-    /// The variables whose values are withheld from `candidate`. They reach the shards through their environment.
+    /// The variables whose values are withheld from the candidates. They reach the shards through their environment.
     #[serde(skip)]
     pub secrets: BTreeMap<String, String>,
+}
+
+/// A candidate, and what identifies its code.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Build {
+    pub candidate: Candidate,
+    pub build_id: String,
+    /// Covers the sources, their headers, the flags and the compiler.
+    pub sources_id: Option<String>,
 }
 
 /// Where a new run goes, and what it refers to.
@@ -64,14 +74,50 @@ pub struct Run {
 }
 
 impl Manifest {
-    pub fn new(mut candidate: Candidate, options: Options, shards: u32, shard: Option<u32>) -> anyhow::Result<Self> {
-        let build_id = candidate.build_id().with_context(|| candidate.library.display().to_string())?;
-        let sources_id = candidate.sources.as_ref().map(|sources| sources.fingerprint()).transpose()?;
-        let secret = candidate.env.iter_mut().filter(|(name, value)| is_secret(name, value));
-        let secrets = secret.map(|(name, value)| (name.clone(), std::mem::replace(value, WITHHELD.into()))).collect();
+    pub fn new(
+        candidate: Candidate,
+        mut against: Option<Candidate>,
+        options: Options,
+        shards: u32,
+        shard: Option<u32>,
+    ) -> anyhow::Result<Self> {
+        // A finding tells by the name whose it is.
+        against.iter_mut().filter(|it| it.name == candidate.name).for_each(|it| it.name += " (old)");
+        let mut secrets = BTreeMap::new();
+        let build = Build::new(candidate, &mut secrets)?;
+        let against = against.map(|it| Build::new(it, &mut secrets)).transpose()?;
         // These are settled when the run gets its folder.
         let (id, started, corpus, baseline) = Default::default();
-        Ok(Self { id, started, candidate, build_id, sources_id, options, shards, shard, corpus, baseline, secrets })
+        Ok(Self { id, started, build, against, options, shards, shard, corpus, baseline, secrets })
+    }
+}
+
+impl Build {
+    /// Moves the values of the candidate's secret variables to `secrets`.
+    fn new(mut candidate: Candidate, secrets: &mut BTreeMap<String, String>) -> anyhow::Result<Self> {
+        let build_id = candidate.build_id().with_context(|| candidate.library.display().to_string())?;
+        let sources_id = candidate.sources.as_ref().map(|sources| sources.fingerprint()).transpose()?;
+        for (name, value) in candidate.env.iter_mut().filter(|(name, value)| is_secret(name, value)) {
+            ensure!(
+                secrets.entry(name.clone()).or_insert(value.clone()) == value,
+                "the two builds differ in the secret {name}"
+            );
+            *value = WITHHELD.into();
+        }
+        Ok(Self { candidate, build_id, sources_id })
+    }
+
+    /// The candidate as it was tested. Its library may be the `copy` in the evidence, and changed sources are left out.
+    fn restore(&self, copy: PathBuf) -> anyhow::Result<Candidate> {
+        let mut candidate = self.candidate.clone();
+        if !candidate.build_id().is_ok_and(|id| id == self.build_id) {
+            candidate.library = copy;
+        }
+        candidate.sources.take_if(|sources| sources.fingerprint().ok() != self.sources_id);
+        for (name, value) in candidate.env.iter_mut().filter(|(_, value)| *value == WITHHELD) {
+            *value = std::env::var(name).with_context(|| format!("set {name}, which the evidence withholds"))?;
+        }
+        Ok(candidate.described())
     }
 }
 
@@ -96,7 +142,7 @@ pub fn case_path(id: &str) -> PathBuf {
 impl Run {
     pub fn create(draft: Draft, manifest: Manifest, surroundings: &Surroundings) -> anyhow::Result<Self> {
         Self::begin(draft.plan, manifest, surroundings, |run| {
-            files::copy(&run.manifest.candidate.library, &run.root.join(LIBRARY))?;
+            run.builds().try_for_each(|(build, copy)| files::copy(&build.candidate.library, &copy))?;
             for (original, copy) in surroundings.corpus.folders().iter().zip(&run.corpus().folders()) {
                 files::copy_missing(original, copy)?;
             }
@@ -117,7 +163,8 @@ impl Run {
         let (started, out) = (now(), std::path::absolute(&surroundings.out)?);
         let digits: String = started.chars().filter(char::is_ascii_digit).collect();
         let id = format!("{}-{}-{:06x}", &digits[..8], &digits[8..14], fastrand::u32(..1 << 24));
-        let series = PathBuf::from_iter([&manifest.candidate.name, &plan.campaign.name].map(|name| folder_name(name)));
+        let series =
+            PathBuf::from_iter([&manifest.build.candidate.name, &plan.campaign.name].map(|name| folder_name(name)));
         let root = out.join(day_of(&started)).join(&series).join(&id);
         let baseline = match &surroundings.baseline {
             Some(run) => Some(run.root.clone()),
@@ -141,7 +188,8 @@ impl Run {
         let part = |manifest: &Manifest| manifest.shard.map(|shard| (shard, manifest.shards));
         // Different names can come to the same folder.
         runs.filter(|run| {
-            run.manifest.candidate.name == like.candidate.name && run.plan.campaign.name == plan.campaign.name
+            run.manifest.build.candidate.name == like.build.candidate.name
+                && run.plan.campaign.name == plan.campaign.name
         })
         .filter(|run| run.is_sealed() && part(&run.manifest) == part(like))
         .max_by_key(|run| run.manifest.started.clone())
@@ -175,23 +223,19 @@ impl Run {
             .filter(|root| [PLAN, MANIFEST].iter().all(|it| root.join(it).is_file()))
     }
 
-    /// The candidate as it was tested. Its library may be the copy in the evidence, and changed sources are left out.
     pub fn candidate(&self) -> anyhow::Result<Candidate> {
-        let mut candidate = self.manifest.candidate.clone();
-        if !candidate.build_id().is_ok_and(|id| id == self.manifest.build_id) {
-            candidate = self.library_copy();
-        }
-        candidate.sources.take_if(|sources| sources.fingerprint().ok() != self.manifest.sources_id);
-        for (name, value) in candidate.env.iter_mut().filter(|(_, value)| *value == WITHHELD) {
-            *value = std::env::var(name).with_context(|| format!("set {name}, which the evidence withholds"))?;
-        }
-        Ok(candidate.described())
+        self.manifest.build.restore(self.root.join(LIBRARY))
     }
 
-    fn library_copy(&self) -> Candidate {
-        let mut candidate = self.manifest.candidate.clone();
-        candidate.library = self.root.join(LIBRARY);
-        candidate
+    /// The earlier build, in a run that has one.
+    pub(crate) fn against(&self) -> anyhow::Result<Candidate> {
+        self.manifest.against.as_ref().context("the run has no earlier build")?.restore(self.root.join(EARLIER_LIBRARY))
+    }
+
+    /// Each with the path of its library's copy.
+    fn builds(&self) -> impl Iterator<Item = (&Build, PathBuf)> {
+        let builds = [&self.manifest.build].into_iter().chain(&self.manifest.against);
+        builds.zip([LIBRARY, EARLIER_LIBRARY].map(|name| self.root.join(name)))
     }
 
     /// The corpus as it was when the run began.

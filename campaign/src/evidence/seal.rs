@@ -6,6 +6,7 @@ use std::io;
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
+use lma_replayer::Candidate;
 use sha2::{Digest, Sha256};
 
 use super::Run;
@@ -58,8 +59,10 @@ impl Run {
                 ensure!(*planned == lma_corpus::identity(&self.trace(&case.id)?), changed(&path));
             }
         }
-        let copy = self.library_copy();
-        ensure!(!copy.library.exists() || copy.build_id()? == self.manifest.build_id, changed(&copy.library));
+        for (build, library) in self.builds().filter(|(_, library)| library.exists()) {
+            let copy = Candidate { library, ..build.candidate.clone() };
+            ensure!(copy.build_id()? == build.build_id, changed(&copy.library));
+        }
         Ok(())
     }
 

@@ -61,12 +61,14 @@ fn values(run: &Run, summary: &Summary) -> Value {
             _ => Outcome::NotRun,
         },
         reason => summary.reason,
+        gate => summary.gate,
+        against => manifest.against.as_ref().map(|it| format!("{}, build {}", it.candidate.name, it.build_id)),
         complete => summary.complete,
-        candidate => manifest.candidate.name,
+        candidate => manifest.build.candidate.name,
         campaign => plan.campaign.name,
         shard => manifest.shard.map(|number| format!("{number} of {}", manifest.shards)),
         id => manifest.id,
-        build_id => manifest.build_id,
+        build_id => manifest.build.build_id,
         seed => summary.seed,
         version => env!("CARGO_PKG_VERSION"),
         baseline => summary.changes.as_ref().map(|changes| &changes.baseline),
@@ -75,7 +77,7 @@ fn values(run: &Run, summary: &Summary) -> Value {
         trouble => trouble.into_iter().map(describe).collect::<Vec<_>>(),
         findings => findings.collect::<Vec<_>>(),
         groups => groups.collect::<Vec<_>>(),
-        sections => summary.cases.iter().filter_map(sections::of).collect::<Vec<_>>(),
+        sections => sections::against(&summary.cases).into_iter().chain(summary.cases.iter().filter_map(sections::of)).collect::<Vec<_>>(),
     }
 }
 

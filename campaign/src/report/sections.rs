@@ -2,7 +2,7 @@
 
 use lma_analysis::html::chart::{Axis, Chart};
 use lma_analysis::units::{bytes, count, nanoseconds, seconds};
-use lma_analysis::{Latency, Table};
+use lma_analysis::{Interval, Latency, Table};
 use serde::Serialize;
 
 use crate::CaseResult;
@@ -20,11 +20,29 @@ pub struct Section {
 pub fn of(case: &CaseResult) -> Option<Section> {
     let (table, chart) = match case.figures.as_ref()? {
         Figures::Performance(figures) => (performance(figures), None),
+        Figures::Against(_) => return None,
         Figures::Coverage(files) => (coverage(files), None),
         Figures::Mutation(mutants) => (mutation(mutants), None),
         Figures::Soak(timeline) => soak(timeline)?,
     };
     Some(Section { id: case.id.clone(), table, chart })
+}
+
+/// One table for all the cases that ran beside an earlier build.
+pub fn against(cases: &[CaseResult]) -> Option<Section> {
+    let row = |case: &CaseResult| {
+        let Some(Figures::Against(it)) = &case.figures else { return None };
+        let sizes =
+            |pair: Option<[Interval; 2]>| pair.map_or(["n/a"; 2].map(String::from), |it| it.map(|it| bytes(it.median)));
+        let words = [case.id.rsplit('/').next()?.into(), case.verdict.status.to_string()];
+        let times = it.seconds.map(seconds).into_iter().chain([it.time_change()]);
+        Some(words.into_iter().chain(times).chain(sizes(it.peak_rss_bytes)).collect())
+    };
+    let rows: Vec<_> = cases.iter().filter_map(row).collect();
+    let head = vec!["workload", "status", "old time", "new time", "change", "old peak", "new peak"];
+    let notes = vec!["A change is the median of many rounds in which the builds took turns, with its interval.".into()];
+    let table = Table { title: "Against the earlier build", head, words: 2, rows, notes };
+    (!table.rows.is_empty()).then(|| Section { id: "against".into(), table, chart: None })
 }
 
 fn performance(figures: &Performance) -> Table {
@@ -70,18 +88,20 @@ fn coverage(files: &Coverage) -> Table {
     }
 }
 
-fn mutation(Mutants { possible, killed, invalid, survivors }: &Mutants) -> Table {
-    let rows =
-        survivors.iter().map(|it| vec![format!("{}:{}", it.file, it.line), it.original.clone(), it.mutated.clone()]);
+fn mutation(mutants: &Mutants) -> Table {
+    let fates = [("survived", &mutants.survivors), ("not reached", &mutants.not_reached)];
+    let rows = fates.into_iter().flat_map(|(fate, all)| {
+        all.iter().map(move |it| {
+            vec![format!("{}:{}", it.file, it.line), fate.into(), it.original.clone(), it.mutated.clone()]
+        })
+    });
     Table {
         title: "Surviving mutants",
-        head: vec!["place", "the line", "its mutant"],
-        words: 3,
+        head: vec!["place", "outcome", "the line", "its mutant"],
+        words: 4,
         rows: rows.collect(),
         notes: vec![format!(
-            "Of {possible} possible mutants, {killed} were killed, {} survived, and {invalid} did not build, changed \
-             no code, or only ran out of time or memory. A survivor is a gap in the suite, or a change that breaks no promise.",
-            survivors.len()
+            "Mutants {mutants}. A survivor is a gap in the suite, or a change that breaks no promise."
         )],
     }
 }

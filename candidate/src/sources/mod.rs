@@ -248,6 +248,11 @@ impl Sources {
         }
     }
 
+    /// The manifest's folder.
+    pub fn directory(&self) -> &Path {
+        &self.directory
+    }
+
     /// The folder that holds the code.
     pub fn root(&self) -> &Path {
         self.known.root.get_or_init(|| {
