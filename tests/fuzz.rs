@@ -331,3 +331,77 @@ fn a_search_tries_the_constants_of_the_code_and_names_what_it_never_reached() {
     assert!(reached >= 4 && reached + missed <= all, "{coverage}");
     assert_eq!(lab.run("fuzz -a glibc --time 0s --json").json().get("coverage"), Some(&Value::Null));
 }
+
+#[test]
+fn a_missing_acquire_or_release_is_found_and_sound_lock_free_code_passes() {
+    let lab = Lab::new();
+    let manifest = |release: &str, acquire: &str, more: &str| {
+        let flags = format!("'-DRELEASE=memory_order_{release}', '-DACQUIRE=memory_order_{acquire}', '-D{more}'");
+        let contract = "[contract]\nreclaims = false\nmax_size = 256\nmax_align = 256";
+        lab.manifest("it.toml", "ordered.c", "", &format!("prefix = 'it_'\ncflags = [{flags}]\n{contract}"));
+    };
+    for (release, acquire) in [("relaxed", "acquire"), ("release", "relaxed")] {
+        manifest(release, acquire, "PLAIN");
+        let finding = fuzz(&lab, &format!("-a it.toml --max-findings 1 -o {release}"))["findings"][0].take();
+        assert!(
+            finding["detail"]["seen"].as_str().unwrap().contains("into it_malloc on: an atomic lacks"),
+            "{finding}"
+        );
+        let trace = finding["trace"].as_str().unwrap();
+        assert!(lab.read(trace).contains("kind=stale_read"));
+        for (release, acquire, more) in [("release", "acquire", "PLAIN"), ("relaxed", "relaxed", "FENCES")] {
+            manifest(release, acquire, more);
+            let again = lab.run(&format!("replay {trace} -a it.toml"));
+            assert!(again.code == 0 || again.stdout.contains("no longer applies"), "{more}: {again:?}");
+        }
+    }
+    for (release, acquire, more) in [("release", "acquire", "PLAIN"), ("relaxed", "relaxed", "ASSEMBLY")] {
+        manifest(release, acquire, more);
+        let outcome = lab.run("fuzz -a it.toml --time 2s --jobs 1 --no-faults --json").json();
+        assert_eq!(outcome["findings"], json!([]), "{more}");
+    }
+}
+
+/// Starts from these traces, with no time to search. Gives each finding's signature, and the others with its cause.
+fn grouped(lab: &Lab, defects: &str, traces: &[&str]) -> Vec<Vec<String>> {
+    lab.manifest("it.toml", "damaging.c", defects, "prefix = 'it_'\n[contract]\nmin_align = 16\nthreads = false");
+    std::fs::create_dir_all(lab.path("lma-out/corpus/findings")).unwrap();
+    for (index, lines) in traces.iter().enumerate() {
+        lab.trace(&format!("lma-out/corpus/findings/{index}.txt"), lines);
+    }
+    let outcome = lab.run("fuzz -a it.toml --time 0s --json").json();
+    let names = |finding: &Value| {
+        let others = finding["also_seen_as"].as_array().into_iter().flatten();
+        let mut names: Vec<String> =
+            others.chain([&finding["signature"]]).map(|it| it.as_str().unwrap().into()).collect();
+        names.sort();
+        names
+    };
+    let mut groups: Vec<_> = outcome["findings"].as_array().unwrap().iter().map(names).collect();
+    groups.sort();
+    groups
+}
+
+#[test]
+fn the_symptoms_of_one_bug_are_one_finding_and_a_second_bug_is_another() {
+    let lab = Lab::new();
+    let twice = "alloc o1 size=64; free o1; alloc o2 size=64";
+    let traces = [
+        &format!("{twice}; alloc o3 size=64"),
+        &format!("{twice}; alloc o3 size=1; realloc o3 size=64"),
+        "alloc o1 size=900000; alloc o2 size=900000; realloc o1 size=1000000; free o2",
+        "alloc o1 size=5000",
+        "calloc o1 size=5000",
+    ];
+    let groups = grouped(&lab, "stays_listed+writes_ahead+misaligned", &traces);
+    assert_eq!(
+        groups,
+        [&["corruption"][..], &["misaligned:calloc", "misaligned:malloc"], &["overlap", "overlap:realloc"]]
+    );
+    let folders: Vec<_> = lab.path("lma-out/findings").read_dir().unwrap().map(|it| it.unwrap().path()).collect();
+    let others = folders.iter().filter_map(|folder| folder.join("also").read_dir().ok()).flatten();
+    assert_eq!(
+        [folders.len(), others.filter(|it| it.as_ref().unwrap().path().join("trace.txt").exists()).count()],
+        [3, 2]
+    );
+}

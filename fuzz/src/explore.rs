@@ -158,7 +158,7 @@ pub fn explore(
     for sample in &failures {
         triage.take(sample, REDUCTION, &|| go_on(runs))?;
     }
-    let findings: Vec<_> = triage.known.into_iter().map(|known| known.reported).collect();
+    let findings = triage.conclude()?;
     let (status, reason) = match obstacle {
         _ if !findings.is_empty() => (Status::Fail, format!("{} finding(s) under {scope}", findings.len())),
         Some(verdict) => (verdict.status, verdict.reason.unwrap_or_default()),

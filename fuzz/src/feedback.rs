@@ -1,13 +1,17 @@
 //! What a run did that may be new, as counters for an engine.
 
+use std::hash::BuildHasher;
+
 use foldhash::HashMap;
+use foldhash::fast::FixedState;
 use lma_replayer::{COVERAGE_BYTES, Observed};
 use lmatrace::graph::GraphOp;
 use lmatrace::{Op, Trace};
 
 const BEHAVIOUR_BYTES: usize = 1 << 12;
-/// The candidate's own coverage, where it has any, and then its behaviour.
-pub const COUNTERS: usize = COVERAGE_BYTES + BEHAVIOUR_BYTES;
+const PAIR_BYTES: usize = 1 << 13;
+/// The candidate's own coverage, where it has any, then its behaviour, and then pairs of conflicting accesses.
+pub const COUNTERS: usize = COVERAGE_BYTES + BEHAVIOUR_BYTES + PAIR_BYTES;
 
 /// Where a block lies, which tells much of the path that the candidate took.
 #[derive(Clone, Copy)]
@@ -75,6 +79,12 @@ pub fn record(trace: &Trace, run: &Observed, counters: &mut [u8]) {
         }
     }
     behaviour.iter_mut().zip(counts).for_each(|(counter, count)| *counter = u8::from(count > 0) + u8::from(count > 64));
+}
+
+/// Each pair has the instructions at which two threads used one word in turn, and at least one of them wrote it.
+pub fn record_conflicts(pairs: impl Iterator<Item = [u32; 2]>, counters: &mut [u8]) {
+    let counters = &mut counters[COUNTERS - PAIR_BYTES..];
+    pairs.for_each(|pair| counters[FixedState::default().hash_one(pair) as usize % PAIR_BYTES] = 1);
 }
 
 /// For each counter, the ranges of counts that it has had. They are the ranges that libFuzzer tells apart.

@@ -6,6 +6,7 @@
 
 mod aim;
 mod balance;
+mod cause;
 mod conditions;
 mod confirm;
 mod constants;

@@ -39,7 +39,7 @@ pub struct Reported {
     pub found_after: Option<f64>,
     /// How the other candidate of a differential run does on the trace.
     pub against: Option<lma_replayer::Status>,
-    /// Other signatures under which the same instruction faulted.
+    /// Other signatures with the same cause.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub also_seen_as: Vec<Signature>,
     pub detail: Finding,

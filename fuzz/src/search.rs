@@ -17,7 +17,7 @@ use lma_replayer::{
 use lmatrace::{Concurrency, Op, Reader, Trace};
 use serde::{Deserialize, Serialize};
 
-use crate::aim::{Targets, Tries};
+use crate::aim::{StaleReads, Targets, Tries};
 use crate::balance::{Account, Balance, Cost, LONG_EVENTS};
 use crate::confirm::LIGHT_BYTES;
 use crate::generate::{Functions, Generator, Scope};
@@ -52,6 +52,8 @@ pub struct Config {
     pub options: Options,
     pub size_classes: SizeClasses,
     pub scope: Scope,
+    /// Whether the controlled scheduler sees all that orders the first candidate's threads, so that it can make reads stale.
+    pub has_weak_memory: bool,
     pub corpus: PathBuf,
     /// Holds the session's socket and the traces on their way to it.
     pub scratch: PathBuf,
@@ -138,6 +140,7 @@ pub struct Search {
     /// That of the current input.
     cost: Cost,
     tries: Tries,
+    stale_reads: Option<StaleReads>,
     vary: Vary,
     scratch: PathBuf,
     session: Option<UnixDatagram>,
@@ -157,7 +160,7 @@ impl Config {
         ));
         let controlled = candidates.iter().all(Candidate::is_controllable);
         let scope = Scope { threads: true, faults: true, controlled };
-        Self { candidates, options, size_classes, scope, corpus: corpus.root().into(), scratch }
+        Self { candidates, options, size_classes, scope, has_weak_memory: false, corpus: corpus.root().into(), scratch }
     }
 
     pub fn generator(&self) -> anyhow::Result<Generator> {
@@ -193,6 +196,7 @@ impl Search {
             balance: Balance::new(config.scope.controlled),
             cost: Cost::Low,
             tries: Tries::default(),
+            stale_reads: config.has_weak_memory.then(StaleReads::default),
             vary: Vary::new(config.candidates[0].vary.clone()),
             scratch: config.scratch.clone(),
             session,
@@ -233,7 +237,10 @@ impl Search {
         }
 
         if matches!(exploration, Some(Exploration::LogAccesses)) && run.verdict.finding.is_none() {
-            self.preempt(&trace, &run, rng)?;
+            let targets = Targets::new(&trace, &run.accesses);
+            feedback::record_conflicts(targets.pairs(), counters);
+            self.preempt(&trace, &targets, run.points(), rng)?;
+            self.read_stale_values(&trace, rng)?;
         }
         if self.sides.len() > 1 && self.sides[1].replayer.candidate().has_options(&trace.header.env) {
             let is_comparable = exploration.is_none() && !trace.ops().any(|op| op.injects());
@@ -282,14 +289,22 @@ impl Search {
         self.sides[0].replayer.candidate()
     }
 
+    /// For one trace in three, looks for reads that lack an ordering, and lets some of them see an old value.
+    fn read_stale_values(&mut self, trace: &Trace, rng: &mut Rng) -> anyhow::Result<()> {
+        if self.stale_reads.is_some() && rng.u8(..3) == 0 {
+            let reads = self.run(0, trace, Some(Exploration::LogStaleReads))?.accesses;
+            for stale in self.stale_reads.as_mut().map(|tried| tried.aim(trace, &reads, rng)).unwrap_or_default() {
+                self.run(0, &stale, None)?;
+            }
+        }
+        Ok(())
+    }
+
     /// Runs a trace whose accesses have been logged under several schedules.
-    fn preempt(&mut self, trace: &Trace, logged: &Observed, rng: &mut Rng) -> anyhow::Result<()> {
-        let targets = Targets::new(trace, &logged.accesses);
+    fn preempt(&mut self, trace: &Trace, targets: &Targets<'_>, points: u64, rng: &mut Rng) -> anyhow::Result<()> {
         let mut schedules = vec![match rng.u8(..4) {
             // Two or three preemptions are wasted on a long trace.
-            0 if trace.events.len() < 60 => {
-                Exploration::Pct { seed: rng.u64(..), depth: rng.u32(2..=4), points: logged.points() }
-            }
+            0 if trace.events.len() < 60 => Exploration::Pct { seed: rng.u64(..), depth: rng.u32(2..=4), points },
             _ => Exploration::random(rng),
         }];
         schedules.extend(

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use lma_corpus::{Category, Corpus};
 use lma_minimizer::race::is_preempted;
-use lma_replayer::candidate::{Api, Tool, Variant};
+use lma_replayer::candidate::{Api, Tool, Variant, has_hidden_orderings};
 use lma_replayer::{Candidate, Options, Replayer, Signature, Status};
 use lmatrace::{Reader, Trace};
 use serde::Serialize;
@@ -143,13 +143,16 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
     );
     (config.scope.threads, config.scope.faults) = (plan.threads, plan.faults);
     let is_wanted = config.scope.controlled && plan.threads && plan.candidate.contract.threads;
-    let scheduled = is_wanted.then(|| scheduled_library(&config.candidates, observer)).flatten();
+    let scheduled = is_wanted.then(|| scheduled_build(&config.candidates, observer)).flatten();
     config.scope.controlled = scheduled.is_some();
-    tracing::debug!(size_classes = ?config.size_classes, scope = ?config.scope, "what the generators know");
+    config.has_weak_memory = scheduled.as_ref().is_some_and(|build| !has_hidden_orderings(build));
+    tracing::debug!(size_classes = ?config.size_classes, scope = ?config.scope, config.has_weak_memory, "what the generators know");
     // Builds what the engines need and reads the seeds, so that a mistake in either shows once and as itself.
     let instrumented = crate::search::Search::new(&config, None)?.instrumented().clone();
     engine::save_config(&config)?;
-    let coverage = instrumented.coverage_runtime.and_then(|_| Progress::new(instrumented.library, scheduled));
+    let coverage = instrumented
+        .coverage_runtime
+        .and_then(|_| Progress::new(instrumented.library, scheduled.map(|build| build.library)));
     let (start, mut totals) =
         (Instant::now(), Totals { coverage, counts: Counts::default(), trouble: None, seconds: 0.0 });
 
@@ -169,7 +172,7 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
     });
     triaged?;
 
-    let findings: Vec<_> = triage.known.iter().map(|known| known.reported.clone()).collect();
+    let findings = triage.conclude()?;
     let Totals { counts, trouble, coverage, seconds: searched_for } = totals;
     let is_missing = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::NotFound;
     let (status, reason) = match searched {
@@ -208,11 +211,11 @@ fn shortfall(plan: &Plan, config: &Config, counts: &Counts) -> Option<String> {
 }
 
 /// The first candidate's build for the controlled scheduler, if every candidate has one.
-fn scheduled_library(candidates: &[Candidate], observer: &dyn Observer) -> Option<PathBuf> {
+fn scheduled_build(candidates: &[Candidate], observer: &dyn Observer) -> Option<Candidate> {
     let builds: Result<Vec<_>, _> = candidates.iter().filter_map(|it| it.variant(Variant::Scheduled)).collect();
     let builds =
         builds.inspect_err(|cause| observer.note(&format!("going on without the controlled scheduler: {cause}")));
-    builds.ok()?.into_iter().next().map(|build| build.library)
+    builds.ok()?.into_iter().next()
 }
 
 /// What failed in earlier runs is tried first.
@@ -313,7 +316,7 @@ fn triage_all(
             }
         }
         let is_unfinished = triage.unfinished.take().map(|sample| samples.push(sample)).is_some();
-        let is_full = triage.known.len() >= plan.max_findings;
+        let is_full = triage.causes() >= plan.max_findings;
         if is_full && !flags.is_enough.swap(true, Relaxed) {
             // Time to finish the reduction, or for one more try at a shorter trace.
             deadline = Some(Instant::now() + if is_unfinished { GRACE } else { REDUCTION / 2 });

@@ -1,4 +1,5 @@
 //! Takes the failures that the engines report, and keeps one confirmed and reduced trace for each signature.
+//! Signatures with one cause are reported as one finding.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use lma_corpus::{Category, Corpus};
 use lma_minimizer::race::complexity;
 use lma_minimizer::{Failure, Problem, Rate};
@@ -13,14 +15,19 @@ use lma_replayer::{Finding, Kind, Replayer, Signature};
 use lmatrace::Trace;
 use serde::Serialize;
 
+use crate::cause::Cause;
 use crate::confirm::{confirm, is_racy};
 use crate::reduce::{Growth, prove_leak};
 use crate::shrink::is_short_enough;
-use crate::{Reported, save_finding};
+use crate::{Reduced, Reported, save_finding};
 
 /// The most time for one reduction.
 pub const REDUCTION: Duration = Duration::from_secs(8);
 const MOST_REDUCTIONS: u32 = 5;
+/// For a signature that a shorter trace explains.
+const MOST_REDUCTIONS_OF_A_SYMPTOM: u32 = 1;
+/// The most time for finding the other ways in which a failure shows.
+const VARIATION: Duration = Duration::from_secs(1);
 /// A signature that has failed to reproduce this often is not tried again.
 const MOST_MISSES: usize = 8;
 /// After this many wrong guesses at a leak, the next is probably a cache too, and not worth reducing first.
@@ -78,9 +85,15 @@ fn fault_site(finding: &Finding) -> Option<Vec<(&str, u64)>> {
     Some(frames[..=caller].iter().map(|frame| (frame.module.as_str(), frame.offset)).collect())
 }
 
-pub struct Known {
+struct Known {
     side: usize,
-    pub reported: Reported,
+    reported: Reported,
+    reduced: Reduced,
+    is_cut_short: bool,
+    /// Worked out once there is another finding to compare it with.
+    cause: Option<Cause>,
+    /// The index of the finding that stands for all with its cause. That may be its own.
+    leader: usize,
     complexity: f64,
     reductions: u32,
     /// The corpus entry that this run added for it.
@@ -92,7 +105,7 @@ pub struct Triage<'a> {
     corpus: &'a Corpus,
     out: &'a Path,
     start: Instant,
-    pub known: Vec<Known>,
+    known: Vec<Known>,
     pub costs: Vec<Cost>,
     misses: Vec<(usize, Unconfirmed)>,
     false_guesses: u32,
@@ -134,16 +147,17 @@ impl<'a> Triage<'a> {
 
     /// Whether it could give a new finding or a shorter one.
     pub fn is_promising(&self, sample: &Sample) -> bool {
-        match self.position(sample.side, &sample.signature).map(|index| &self.known[index]) {
-            Some(known) if known.reported.signature != sample.signature => false,
-            Some(Known { reported, reductions, .. }) => {
-                !is_short_enough(reported.calls, reported.threads) && *reductions < MOST_REDUCTIONS
+        match self.position(sample.side, &sample.signature).map(|index| (index, &self.known[index])) {
+            Some((_, known)) if known.reported.signature != sample.signature => false,
+            Some((index, Known { reported, reductions, leader, .. })) => {
+                let most = if *leader == index { MOST_REDUCTIONS } else { MOST_REDUCTIONS_OF_A_SYMPTOM };
+                !is_short_enough(reported.calls, reported.threads) && *reductions < most
             }
             None => self.misses(sample) < MOST_MISSES,
         }
     }
 
-    /// Reduces for at most `budget`, and for as long as `go_on` says. Gives the finding if it is new.
+    /// Reduces for at most `budget`, and for as long as `go_on` says. Gives the finding if its cause is new.
     pub fn take(
         &mut self,
         sample: &Sample,
@@ -238,15 +252,70 @@ impl<'a> Triage<'a> {
                 side: sample.side,
                 reported,
                 complexity: complexity(&reduced.trace),
+                reduced,
+                is_cut_short,
+                cause: None,
+                leader: self.known.len(),
                 reductions: 1,
                 stored,
             });
-            return Ok(self.known.last().map(|known| &known.reported));
+            self.group(budget);
+            let (new, older) = self.known.split_last().expect("it has just been added");
+            return Ok(older.iter().all(|known| known.leader != new.leader).then_some(&new.reported));
         };
+        (known.reduced, known.is_cut_short, known.cause) = (reduced, is_cut_short, None);
         known.reported = Reported { also_seen_as: std::mem::take(&mut known.reported.also_seen_as), ..reported };
         // Another run may have promoted the longer one meanwhile.
         std::mem::replace(&mut known.stored, stored).map(std::fs::remove_file);
+        self.group(budget);
         Ok(None)
+    }
+
+    /// Gives each finding the leader of the first one that explains it, going from the shortest trace to the longest.
+    fn group(&mut self, budget: Duration) {
+        if self.known.len() < 2 {
+            return;
+        }
+        for Known { side, reduced, is_cut_short, cause, .. } in self.known.iter_mut().filter(|it| it.cause.is_none()) {
+            *cause = Some(Cause::of(reduced, *is_cut_short, &self.replayers[*side], VARIATION.min(budget / 2)));
+            tracing::debug!(calls = reduced.trace.calls(), ?cause, "varied");
+        }
+        let mut order: Vec<_> = (0..self.known.len()).collect();
+        order.sort_by_key(|&index| (self.known[index].reduced.is_flaky(), self.known[index].reported.calls));
+        for (rank, &index) in order.iter().enumerate() {
+            let this = &self.known[index];
+            let explains = |other: &&Known| {
+                other.side == this.side && other.cause.iter().zip(&this.cause).any(|(one, other)| one.explains(other))
+            };
+            let shorter = order[..rank].iter().map(|&other| &self.known[other]).find(explains);
+            self.known[index].leader = shorter.map_or(index, |shorter| shorter.leader);
+        }
+    }
+
+    /// How many findings with different causes there are.
+    pub fn causes(&self) -> usize {
+        self.known.iter().enumerate().filter(|(index, known)| known.leader == *index).count()
+    }
+
+    /// One finding for each cause. The folders of its other signatures move into its own.
+    pub fn conclude(&self) -> anyhow::Result<Vec<Reported>> {
+        let mut findings: Vec<_> = self.known.iter().map(|known| Some(known.reported.clone())).collect();
+        for (index, known) in self.known.iter().enumerate().filter(|(index, known)| known.leader != *index) {
+            findings[index] = None;
+            let leader = findings[known.leader].as_mut().expect("a leader follows no other");
+            leader
+                .also_seen_as
+                .extend([&known.reported.signature].into_iter().chain(&known.reported.also_seen_as).cloned());
+            let (from, others) =
+                (known.reported.trace.parent().expect("it has a folder"), leader.trace.with_file_name("also"));
+            let to = others.join(from.file_name().expect("the folder has a name"));
+            // An earlier run may have left the same signature there.
+            std::fs::remove_dir_all(&to).ok();
+            std::fs::create_dir_all(&others)
+                .and_then(|()| std::fs::rename(from, &to))
+                .with_context(|| to.display().to_string())?;
+        }
+        Ok(findings.into_iter().flatten().collect())
     }
 
     fn miss(&mut self, sample: &Sample) -> anyhow::Result<()> {

@@ -46,6 +46,9 @@ pub enum Point {
     Unlocked,
     /// It yields or sleeps.
     Yield,
+    /// A read that no acquire and release order after another thread's write. The call does not stop there: from there
+    /// on, such reads see the value from before the write.
+    StaleRead,
 }
 
 impl fmt::Display for At {

@@ -22,40 +22,46 @@ void __tsan_write_range(void *address, size_t size) { ACCESS(WRITE, address); }
 void *__tsan_memcpy(void *to, const void *from, size_t size) { ACCESS(WRITE, to); return memcpy(to, from, size); }
 void *__tsan_memmove(void *to, const void *from, size_t size) { ACCESS(WRITE, to); return memmove(to, from, size); }
 void *__tsan_memset(void *to, int byte, size_t size) { ACCESS(WRITE, to); return memset(to, byte, size); }
-void __tsan_atomic_thread_fence(int order) { AT(ATOMIC, NULL); }
+void __tsan_atomic_thread_fence(int order) { AT(WITH(ATOMIC, order), NULL); }
 void __tsan_atomic_signal_fence(int order) {}
 
 #define PLAIN(name, kind) void __tsan_##name(void *address) { ACCESS(kind, address); }
 #define ACCESSES(bytes) \
-    PLAIN(read##bytes, READ) PLAIN(unaligned_read##bytes, READ) PLAIN(volatile_read##bytes, READ) \
-    PLAIN(write##bytes, WRITE) PLAIN(unaligned_write##bytes, WRITE) PLAIN(volatile_write##bytes, WRITE) \
-    PLAIN(unaligned_volatile_read##bytes, READ) PLAIN(unaligned_volatile_write##bytes, WRITE) \
-    PLAIN(read_write##bytes, WRITE) PLAIN(unaligned_read_write##bytes, WRITE)
+    PLAIN(read##bytes, WITH(READ, bytes)) PLAIN(unaligned_read##bytes, WITH(READ, bytes)) PLAIN(volatile_read##bytes, WITH(READ, bytes)) \
+    PLAIN(write##bytes, WITH(WRITE, bytes)) PLAIN(unaligned_write##bytes, WITH(WRITE, bytes)) PLAIN(volatile_write##bytes, WITH(WRITE, bytes)) \
+    PLAIN(unaligned_volatile_read##bytes, WITH(READ, bytes)) PLAIN(unaligned_volatile_write##bytes, WITH(WRITE, bytes)) \
+    PLAIN(read_write##bytes, WITH(WRITE, bytes)) PLAIN(unaligned_read_write##bytes, WITH(WRITE, bytes))
 ACCESSES(1) ACCESSES(2) ACCESSES(4) ACCESSES(8) ACCESSES(16)
+
+/* An order that does what a compare-and-swap does when it succeeds, and what it does when it fails. */
+static inline int stronger(int success, int failure)
+{
+    return !failure ? success : success >= __ATOMIC_RELEASE ? __ATOMIC_ACQ_REL : __ATOMIC_ACQUIRE;
+}
 
 /* Everything is built on one compare-and-swap, which also exists for 16 bytes. */
 #define UPDATE(bits, type, name, result) CHANGE(ATOMIC, bits, type, name, result)
 #define CHANGE(kind, bits, type, name, result) \
     type __tsan_atomic##bits##_##name(volatile type *address, type value, int order) { \
-        AT(kind, address); \
+        AT(WITH(kind, order), address); \
         for (type old = *address;; old = *address) \
             if (__sync_bool_compare_and_swap(address, old, result)) \
                 return old; \
     }
 #define SWAP(bits, type, name) \
     int __tsan_atomic##bits##_compare_exchange_##name(volatile type *address, type *expected, type value, int order, int other) { \
-        AT(COMPARE_AND_SWAP, address); \
+        AT(WITH(COMPARE_AND_SWAP, stronger(order, other)), address); \
         type wanted = *expected; \
         return (*expected = __sync_val_compare_and_swap(address, wanted, value)) == wanted; \
     }
 #define ATOMICS(bits, type) \
     type __tsan_atomic##bits##_load(const volatile type *address, int order) { \
         typedef char one_instruction __attribute__((vector_size(sizeof(type)), may_alias)); \
-        AT(LOAD, address); \
+        AT(WITH(LOAD, order), address); \
         return (type)*(const volatile one_instruction *)address; \
     } \
     type __tsan_atomic##bits##_compare_exchange_val(volatile type *address, type expected, type value, int order, int other) { \
-        AT(COMPARE_AND_SWAP, address); \
+        AT(WITH(COMPARE_AND_SWAP, stronger(order, other)), address); \
         return __sync_val_compare_and_swap(address, expected, value); \
     } \
     SWAP(bits, type, strong) SWAP(bits, type, weak) \

@@ -27,8 +27,11 @@ enum { UNCONTROLLED, CONTROLLED, TIME_PASSES };
  * flag, which leaves it out of that count. */
 enum { UNNUMBERED = 0x100 };
 
+/* A kind can carry the size of a plain access, or the memory order of an atomic. */
+#define WITH(kind, detail) ((kind) | (uint8_t)(detail) << 16)
+
 __attribute__((visibility("default"))) int (*lma_schedule_hook)(int point, int is_numbered, uint32_t site,
-                                                                const volatile void *address);
+                                                                const volatile void *address, uint8_t detail);
 
 /* Set for a trace with `preempt point=N`, whose numbers depend on how version 0.1 waited. */
 __attribute__((visibility("default"))) int lma_schedule_has_point_numbers;
@@ -44,7 +47,7 @@ static inline uint32_t site_of(const char *caller)
 /* A scheduling point. A thread that is not under control must really wait for what it needs. */
 static inline int at(int kind, uint32_t site, const volatile void *address)
 {
-    return lma_schedule_hook ? lma_schedule_hook(kind & ~UNNUMBERED, site && !(kind & UNNUMBERED), site, address) : UNCONTROLLED;
+    return lma_schedule_hook ? lma_schedule_hook((uint8_t)kind, site && !(kind & UNNUMBERED), site, address, kind >> 16) : UNCONTROLLED;
 }
 
 #define SITE site_of(__builtin_return_address(0))

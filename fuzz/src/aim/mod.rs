@@ -4,14 +4,18 @@
 //! Stopping at random points would favour the first instructions of a call, and those in hot loops. Here, instructions
 //! that are equally likely to race get the same number of preemptions over the whole search.
 
+mod stale;
+mod stops;
 mod unordered;
 
 use fastrand::Rng;
 use foldhash::HashMap;
 use lma_replayer::Access;
-use lmatrace::{At, Event, Op, Point, Trace};
+use lmatrace::{At, Op, Point, Trace};
 
 use crate::generate::magnitude;
+pub use stale::StaleReads;
+use stops::{others, with_probes, with_stops};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Site {
@@ -24,6 +28,8 @@ struct Site {
 #[derive(Default)]
 pub struct Tries {
     aims: HashMap<Site, u64>,
+    /// The same for each pair of an instruction and the one that was let go ahead of it.
+    pairs: HashMap<[u32; 2], u64>,
     /// For each instruction that writes, the number of runs in which no lock or atomic ordered its write before another
     /// thread's access.
     unordered_runs: HashMap<u32, u32>,
@@ -37,6 +43,8 @@ pub struct Targets<'a> {
     /// Both hold indices into `accesses`.
     by_word: HashMap<u64, Vec<usize>>,
     by_site: Vec<(Site, Vec<usize>)>,
+    /// For each access, the first of its conflicts.
+    first_conflicts: Vec<Option<usize>>,
 }
 
 fn is_plain(access: &Access) -> bool {
@@ -50,10 +58,12 @@ fn writes(access: &Access) -> bool {
 impl<'a> Targets<'a> {
     /// The trace has no preemptions, and the accesses are from a run of it.
     pub fn new(trace: &'a Trace, accesses: &'a [Access]) -> Self {
-        let mut targets = Self { trace, accesses, by_word: HashMap::default(), by_site: Vec::new() };
+        let mut targets =
+            Self { trace, accesses, by_word: HashMap::default(), by_site: Vec::new(), first_conflicts: Vec::new() };
         for (index, access) in accesses.iter().enumerate().filter(|(_, access)| access.address != 0) {
             targets.by_word.entry(access.address).or_default().push(index);
         }
+        targets.first_conflicts = targets.find_first_conflicts();
         let mut by_site = std::collections::BTreeMap::<_, Vec<_>>::new();
         for (index, access) in accesses.iter().enumerate() {
             let site = targets.cost(index).map(|cost| Site { offset: access.site, cost });
@@ -70,11 +80,38 @@ impl<'a> Targets<'a> {
         self.trace.events[self.position(index)].thread
     }
 
+    /// Goes backwards through the accesses to each word. It keeps the next access and the next write, each with the next
+    /// one by another thread than that.
+    fn find_first_conflicts(&self) -> Vec<Option<usize>> {
+        let mut firsts = vec![None; self.accesses.len()];
+        for sharers in self.by_word.values() {
+            let mut next = [[None::<usize>; 2]; 2];
+            for &index in sharers.iter().rev() {
+                let is_write = writes(&self.accesses[index]);
+                let of_another = |pair: [Option<usize>; 2]| {
+                    pair.into_iter().flatten().find(|&it| self.thread(it) != self.thread(index))
+                };
+                firsts[index] = of_another(next[usize::from(!is_write)]);
+                next[..=usize::from(is_write)].iter_mut().for_each(|pair| *pair = [Some(index), of_another(*pair)]);
+            }
+        }
+        firsts
+    }
+
+    /// The instructions of each access and of its first conflict.
+    pub fn pairs(&self) -> impl Iterator<Item = [u32; 2]> {
+        (0..self.accesses.len()).filter_map(|index| self.pair(index))
+    }
+
+    fn pair(&self, index: usize) -> Option<[u32; 2]> {
+        Some([index, self.first_conflicts[index]?].map(|index| self.accesses[index].site))
+    }
+
     /// The later accesses of other threads to the same word, where one of the two writes.
     fn conflicts(&self, index: usize) -> impl Iterator<Item = usize> {
-        let access = &self.accesses[index];
-        let sharers = self.by_word.get(&access.address).map_or(&[][..], Vec::as_slice);
-        sharers[sharers.partition_point(|&other| other <= index)..].iter().copied().filter(move |&other| {
+        let (access, first) = (&self.accesses[index], self.first_conflicts[index]);
+        let sharers = first.map_or(&[][..], |_| &self.by_word[&access.address]);
+        sharers[sharers.partition_point(|&other| Some(other) < first)..].iter().copied().filter(move |&other| {
             let is_later_call = self.thread(other) != self.thread(index) && self.position(other) > self.position(index);
             is_later_call && (writes(access) || writes(&self.accesses[other]))
         })
@@ -149,7 +186,13 @@ impl<'a> Targets<'a> {
         sites.truncate(magnitude(rng.f64().sqrt(), 2 + self.trace.events.len() as u64 / 12) as usize);
         for (site, indices) in sites {
             *tries.aims.entry(*site).or_default() += 1;
-            self.stop_at(indices[rng.usize(..indices.len())], &mut stops, rng);
+            // Of a few of its accesses, the one whose conflict has been tried least. That of a rare path is often new.
+            let some = (0..1 << rng.u32(..5)).map(|_| indices[rng.usize(..indices.len())]);
+            let tries_of =
+                |index: &usize| self.pair(*index).map_or(u64::MAX, |pair| *tries.pairs.get(&pair).unwrap_or(&0));
+            let index = some.min_by_key(tries_of).expect("there is one");
+            self.pair(index).into_iter().for_each(|pair| *tries.pairs.entry(pair).or_default() += 1);
+            self.stop_at(index, &mut stops, rng);
         }
         (!stops.is_empty()).then(|| with_stops(self.trace, &stops))
     }
@@ -186,37 +229,6 @@ impl<'a> Targets<'a> {
     }
 }
 
-/// Counts the events that belong to another thread than the first event does.
-fn others(events: &[Event]) -> u32 {
-    let is_other = |event: &&Event| event.thread != events[0].thread && !matches!(event.op, Op::Preempt { .. });
-    events.iter().filter(is_other).count() as u32
-}
-
-fn with_stops(trace: &Trace, stops: &HashMap<usize, Op>) -> Trace {
-    let mut stopped = Trace::new(trace.header.clone());
-    for (position, &event) in trace.events.iter().enumerate() {
-        let is_taken = stopped.events.last().is_some_and(|last| matches!(last.op, Op::Preempt { .. }));
-        stopped.events.extend(stops.get(&position).filter(|_| !is_taken).map(|&op| Event { op, after: None, ..event }));
-        stopped.events.push(event);
-    }
-    stopped.repair();
-    stopped
-}
-
-/// Adds allocations after the second event, on both events' threads and with the first event's size. They make a
-/// damaged free list hand out a bad block.
-fn with_probes(trace: &Trace, first: usize, second: usize) -> Trace {
-    let (mut probed, object) = (trace.clone(), trace.events[first].op.object());
-    let is_like = |event: &&Event| !event.op.failed() && object.is_none_or(|object| event.op.object() == Some(object));
-    let size = trace.events[..=first].iter().rev().filter(is_like).find_map(|event| event.op.size());
-    let unused = trace.ops().filter_map(|op| op.object()).max().unwrap_or(0) + 1;
-    let threads = [second, first].map(|position| trace.events[position].thread).into_iter().cycle().take(8);
-    let probes =
-        threads.zip(unused..).filter_map(|(thread, object)| Some(Event::new(thread, Op::malloc(object, size?))));
-    probed.events.splice(second + 1..second + 1, probes);
-    probed
-}
-
 impl Tries {
     /// Returns variants of a logged trace with one more preemption, before a write that no lock or atomic orders. An
     /// instruction that makes such writes in many runs is probably harmless, so it is tried ever less often.
@@ -250,7 +262,7 @@ impl Tries {
 
 #[cfg(test)]
 mod tests {
-    use lmatrace::{Concurrency, Header, Location, Origin};
+    use lmatrace::{Concurrency, Event, Header, Location, Origin};
 
     use super::*;
 

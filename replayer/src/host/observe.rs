@@ -1,6 +1,6 @@
 //! What a search can learn from a replay, beyond the verdict.
 
-use lmatrace::{At, Concurrency, Event, Location, Op, Trace};
+use lmatrace::{At, Concurrency, Event, Location, Op, Point, Trace};
 
 use crate::Verdict;
 
@@ -82,7 +82,9 @@ impl Observed {
         for call in self.turns.chunk_by(|one, next| one.event == next.event) {
             match call {
                 // A preemption during which nothing else could go on has changed nothing.
-                [first @ Turn { preempted_at: Some(_), .. }, last] if last.number - 1 == first.number => {
+                [first @ Turn { preempted_at: Some(at), .. }, last]
+                    if last.number - 1 == first.number && at.kind != Point::StaleRead =>
+                {
                     turns.push(Turn { preempted_at: None, ..*first })
                 }
                 _ => turns.extend(call),

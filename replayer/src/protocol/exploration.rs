@@ -24,6 +24,8 @@ pub enum Exploration {
     LogAccesses,
     /// The same, with a log of every point.
     LogAllPoints,
+    /// The same, with a log of only the reads that could see an old value under a weak memory model.
+    LogStaleReads,
 }
 
 impl Exploration {

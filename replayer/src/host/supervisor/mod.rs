@@ -375,7 +375,19 @@ impl Supervisor {
         runs.iter().map(position).fold(self.spawner.shared().heartbeats.load(Relaxed), u64::wrapping_add)
     }
 
-    fn with_output(&mut self, finding: Finding) -> Stop {
+    fn with_output(&mut self, mut finding: Finding) -> Stop {
+        let outcomes = self.spawner.shared().outcomes.iter().zip(&self.batch.details);
+        let mut places = outcomes.filter_map(|(outcome, detail)| {
+            let [location, nth] = outcome.preempted_at.each_ref().map(|field| field.load(Relaxed));
+            Some((self.locations.name(location, nth).filter(|_| nth != 0)?, detail.event))
+        });
+        if let Some((at, event)) = places.find(|(at, _)| at.kind == lmatrace::Point::StaleRead) {
+            finding.seen += &format!(
+                ", after event {event} read old values from {} line(s) into {} on: an atomic lacks an acquire or a release. \
+                 x86 orders such reads anyway, so a C program shows this only under ThreadSanitizer",
+                at.line, at.function
+            );
+        }
         Finding {
             output: self.spawner.output(),
             needs_preload: self.spawner.shared().serves_libc.load(Relaxed) != 0,

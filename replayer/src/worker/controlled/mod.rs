@@ -10,6 +10,7 @@ mod points;
 mod run_queue;
 mod strategy;
 mod threads;
+mod weak_memory;
 
 use std::io;
 use std::sync::OnceLock;
@@ -71,6 +72,7 @@ impl Scheduler for Controlled {
         {
             self.has_point_numbers.store(1, Relaxed);
         }
+        points::begin_batch(view);
         if !view.runs.is_empty() {
             play(threads::take_batch(view, play, self.has_own_threads), true);
         }

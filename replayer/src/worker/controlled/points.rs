@@ -14,7 +14,9 @@ use super::aba::AbaWatch;
 use super::run_queue::{RunQueue, State};
 use super::strategy::{self, Pause, Strategy, Visit};
 use super::threads::{await_turn, has_own_threads, note_progress, with_queue};
+use super::weak_memory::{Operation, WeakMemory};
 use crate::protocol::batch::{Preemption, Run};
+use crate::protocol::exploration::KIND_MASK;
 use crate::protocol::message::Report;
 use crate::protocol::shared::{COVERAGE_BYTES, LoggedPoint, Outcome, TURNS, View};
 use crate::worker::{conclude, shared};
@@ -35,7 +37,7 @@ const TIMED_SLEEPS: u32 = 16;
 /// The exit code of a forked child that waits for a thread that it does not have.
 pub const STUCK_CHILD: i32 = 87;
 
-pub type Hook = extern "C" fn(c_int, c_int, u32, usize) -> Reply;
+pub type Hook = extern "C" fn(c_int, c_int, u32, usize, u8) -> Reply;
 
 /// The runtime in the candidate passes a [`Point`], or this for a wait with a deadline, or another number for a wait
 /// without one. `runtime/schedule/hook.c` mirrors these values and those of [`Reply`].
@@ -55,6 +57,8 @@ struct Call {
     thread: ThreadId,
     event: u64,
     outcome: &'static Outcome,
+    /// Whether there is a `WEAK_MEMORY`, which is slow to ask at every point.
+    is_weak: bool,
     /// The trace's preemption, until the call comes to it.
     planned: Option<Preemption>,
     /// How often the call has been at each source location, and at each site.
@@ -85,6 +89,7 @@ static STRATEGY: OnceLock<Mutex<Box<dyn Strategy>>> = OnceLock::new();
 static EXPLORATION: OnceLock<Exploration> = OnceLock::new();
 /// The emptied tables of visits of calls that have ended. Growing new ones would take much of a call's time.
 static SPARE_COUNTS: Mutex<Vec<[HashMap<u32, u32>; 2]>> = Mutex::new(Vec::new());
+static WEAK_MEMORY: Mutex<Option<WeakMemory>> = Mutex::new(None);
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 
 pub fn configure(exploration: Option<Exploration>) {
@@ -92,7 +97,23 @@ pub fn configure(exploration: Option<Exploration>) {
     exploration.map(|exploration| EXPLORATION.set(exploration));
 }
 
+/// Memory is modelled as weak only for a batch that asks about stale reads. All earlier batches are ordered before it.
+pub fn begin_batch(view: View) {
+    let is_stale_read = |run: &Run| {
+        run.preemption.and_then(|it| it.location).is_some_and(|id| id & KIND_MASK == Point::StaleRead as u32)
+    };
+    let is_weak = matches!(EXPLORATION.get(), Some(Exploration::LogStaleReads)) || view.runs.iter().any(is_stale_read);
+    *WEAK_MEMORY.lock().expect("a panic ends the worker") = is_weak.then(WeakMemory::default);
+}
+
+/// Returns whether memory is modelled as weak.
+fn with_weak_memory(action: impl FnOnce(&mut WeakMemory)) -> bool {
+    WEAK_MEMORY.lock().expect("a panic ends the worker").as_mut().map(action).is_some()
+}
+
 pub fn begin(view: View, run: &Run) {
+    let sources = [run.after, run.after_use].map(|earlier| view.runs.get(earlier as usize).map(|it| it.thread));
+    let is_weak = with_weak_memory(|memory| memory.begin(run.thread, run.after_all, sources));
     note_progress();
     let outcome = &view.outcomes[run.start as usize];
     outcome.turns[0].store(with_queue(|queue| queue.turn as u32), Relaxed);
@@ -102,6 +123,7 @@ pub fn begin(view: View, run: &Run) {
         thread: run.thread,
         event: view.details[run.start as usize].event,
         outcome,
+        is_weak,
         planned: run.preemption,
         location_visits,
         site_visits,
@@ -120,6 +142,7 @@ pub fn begin(view: View, run: &Run) {
 /// Ends the current event. Returns its thread, or `None` if there was none.
 pub fn end() -> Option<ThreadId> {
     let call = CALL.with_borrow_mut(|call| call.take())?;
+    with_weak_memory(|memory| memory.end(call.thread));
     if call.planned.is_some() {
         shared().missed_preemption.compare_exchange(0, call.event, Relaxed, Relaxed).ok();
     }
@@ -140,7 +163,7 @@ pub fn enter_child() {
     IS_CHILD.store(true, Relaxed);
 }
 
-pub extern "C" fn hook(code: c_int, is_numbered: c_int, site: u32, address: usize) -> Reply {
+pub extern "C" fn hook(code: c_int, is_numbered: c_int, site: u32, address: usize, detail: u8) -> Reply {
     CALL.with(|call| {
         // It is borrowed if the candidate is called from a signal handler, or while a stopped thread starts another.
         let (mut call, is_child) = (call.try_borrow_mut().ok()?, IS_CHILD.load(Relaxed));
@@ -155,6 +178,7 @@ pub extern "C" fn hook(code: c_int, is_numbered: c_int, site: u32, address: usiz
         Some(match point {
             None => call.wait(code == TIMED_WAIT),
             Some(kind) if is_child => call.give_way_if_spinning(kind, false),
+            Some(kind) if call.is_weak => call.pass_weakly(Operation { kind, address, detail }, is_numbered, site),
             Some(kind) => call.pass(kind, is_numbered, site, address),
         })
     })
@@ -206,9 +230,35 @@ impl Call {
         reply
     }
 
+    fn pass_weakly(&mut self, operation: Operation, is_numbered: bool, site: u32) -> Reply {
+        with_weak_memory(|memory| memory.arrive(self.thread, operation));
+        let reply = self.pass(operation.kind, is_numbered, site, operation.address);
+        with_weak_memory(|memory| {
+            // What the candidate's own threads order is not seen.
+            if memory.may_be_stale(self.thread, operation) && !has_own_threads() {
+                let location = self.latest.location & !KIND_MASK | Point::StaleRead as u32;
+                let nth = count_visit(&mut self.location_visits, location);
+                if matches!(EXPLORATION.get(), Some(Exploration::LogStaleReads)) {
+                    shared().log(LoggedPoint { location, nth, ..self.latest });
+                }
+                if self.planned.take_if(|planned| (planned.location, planned.count) == (Some(location), nth)).is_some()
+                {
+                    self.note_preemption(location, nth);
+                    memory.fall_behind(self.thread);
+                }
+            }
+            memory.leave(self.thread, operation);
+        });
+        reply
+    }
+
+    fn note_preemption(&self, location: u32, nth: u32) {
+        self.outcome.preempted_at.iter().zip([location, nth]).for_each(|(field, value)| field.store(value, Relaxed));
+    }
+
     fn preempt(&mut self, pause: Pause) -> Reply {
         let LoggedPoint { location, nth, address, .. } = self.latest;
-        self.outcome.preempted_at.iter().zip([location, nth]).for_each(|(field, value)| field.store(value, Relaxed));
+        self.note_preemption(location, nth);
         let (events, watch) = match pause {
             Pause::UntilNextEvent => (None, None),
             Pause::Events(events) => (Some(events), None),
@@ -258,6 +308,7 @@ impl Call {
         }
         let has_moved = std::mem::take(&mut self.has_moved);
         let is_idle = self.give_way(has_moved, is_timed);
+        with_weak_memory(|memory| memory.wake(self.thread));
         // The thread tries the lock again, which orders it after the one that held it.
         if self.latest.visits > 0 && !IS_CHILD.load(Relaxed) {
             shared().log(self.latest);
