@@ -40,13 +40,16 @@ struct Shrinker<'a> {
 
 /// The result is not confirmed. `go_on` sees the best trace so far, and can end the reduction.
 pub fn shrink(found: &Reduced, replayer: &Replayer, go_on: &(dyn Fn(&Trace) -> bool + Sync)) -> Trace {
-    let shrinker = Shrinker::new(found, replayer, go_on);
+    let mut shrinker = Shrinker::new(found, replayer, go_on);
+    let robust = shrinker.robust_misalignment();
+    shrinker.stays_robust = robust.is_some();
     // Removals are slow while each needs many runs. A stored schedule may count points and events, which any edit shifts.
     let scheduled = match is_preempted(&found.trace) {
         true => shrinker.scheduled(&found.trace, None),
         false => found.is_flaky().then(|| shrinker.find_schedule(&found.trace)).flatten(),
     };
-    let (trace, place) = scheduled.unwrap_or_else(|| (found.trace.clone(), failure(&found.finding)));
+    let (trace, place) =
+        scheduled.unwrap_or_else(|| (robust.unwrap_or_else(|| found.trace.clone()), failure(&found.finding)));
     let mut best = shrinker.minimize(trace, place, WORK_BEFORE_ANNEALING);
     if let Some((trace, place)) = shrinker.find_schedule(&best) {
         best = shrinker.minimize(trace, place, WORK_BEFORE_ANNEALING);
@@ -76,8 +79,30 @@ impl<'a> Shrinker<'a> {
         if found.finding.first_differing_byte.is_none() && this.failing(trace, &light).is_some() {
             this.options = light;
         }
-        this.stays_robust = found.finding.kind == Kind::Misaligned && !is_racy(trace) && this.is_robust(trace);
         this
+    }
+
+    /// A form of the trace that is misaligned in every address layout. A block meets a small alignment by luck, and may
+    /// or may not move when it grows a little, so the failing block's alignment is raised, and then its size too.
+    fn robust_misalignment(&self) -> Option<Trace> {
+        let Reduced { trace, finding, .. } = self.found;
+        let failing = finding.event.filter(|_| finding.kind == Kind::Misaligned && !is_racy(trace))? as usize;
+        let object = trace.events.get(failing.checked_sub(1)?)?.op.object();
+        let raised = |(least_align, least_size): (u64, u64)| {
+            let mut raised = trace.clone();
+            for (event, number) in raised.events.iter_mut().zip(1..).filter(|(event, _)| event.op.object() == object) {
+                let mut op = event.op;
+                match &mut op {
+                    Op::Alloc { align: align @ 1.., .. } => *align = least_align.max(*align),
+                    Op::Realloc { size, .. } if number == failing => *size = least_size.max(*size),
+                    _ => {}
+                }
+                event.op = self.replayer.candidate().contract.fit(op).unwrap_or(event.op);
+            }
+            raised
+        };
+        let mut forms = [(4096, 1 << 20), (4096, 0), (0, 0)].into_iter().map(raised);
+        forms.find(|form| self.failing(form, &self.options).is_some() && self.is_robust(form))
     }
 
     fn failing(&self, trace: &Trace, options: &Options) -> Option<Observed> {
@@ -92,7 +117,7 @@ impl<'a> Shrinker<'a> {
     }
 
     fn is_robust(&self, trace: &Trace) -> bool {
-        (1..=3).all(|shift| self.failing(trace, &Options { shift, ..self.options.clone() }).is_some())
+        (1..=5).all(|shift| self.failing(trace, &Options { shift, ..self.options.clone() }).is_some())
     }
 
     /// The trace with the schedule of one failing run written into it, if it then fails again.
