@@ -280,7 +280,11 @@ fn run_with_resets(lab: &Lab, defect: &str, traces: &[&str]) -> Vec<bool> {
 #[test]
 fn a_reset_leaves_nothing_of_the_trace_before() {
     let many: String = (1..12).map(|id| format!("t{id} alloc o{id} size={id}00000;")).collect();
-    let traces = ["alloc o1 size=8", "concurrency jittered; t0 attach; t1 alloc o1 size=9; t2 free o1 after=t1", &many];
+    let traces = [
+        "alloc o1 size=8; idle millis=5000",
+        "concurrency jittered; t0 attach; t1 alloc o1 size=9; t2 free o1 after=t1",
+        &many,
+    ];
     for defect in ["", "own_thread"].into_iter().filter(|_| can_reset()) {
         assert_eq!(run_with_resets(&Lab::new(), defect, &traces), [&[false][..], &[true; 8]].concat(), "{defect}");
     }

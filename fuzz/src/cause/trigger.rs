@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use foldhash::HashSet;
-use lma_minimizer::race::is_preempted;
+use lma_minimizer::race::{FEW_CALLS, is_preempted};
 use lmatrace::{At, Name, Op, Site};
 
 use crate::Reduced;
@@ -53,7 +53,8 @@ impl Trigger {
             conditions: faults.chain((is_flaky || is_preempted(trace)).then_some(RACE)).collect(),
             preempted: trace.ops().filter_map(function).collect(),
             sizes: trace.ops().filter_map(|op| op.size()).map(|size| size.max(SMALL_BYTES)).collect(),
-            is_cut_short,
+            // A trace this short has little to spare, however its reduction ended.
+            is_cut_short: is_cut_short && trace.calls() > FEW_CALLS,
             is_flaky,
         }
     }
@@ -74,7 +75,8 @@ impl Trigger {
         let has_sizes = 2 * self.sizes.iter().filter(is_there).count() >= self.sizes.len();
         // A reduction lowers every size that it can, so a much larger one that is left belongs to another cause.
         let largest = |trigger: &Self| trigger.sizes.last().copied().unwrap_or(SMALL_BYTES);
-        let has_scale = other.is_cut_short || largest(other) / SCALE_FACTOR <= largest(self);
+        let reaches = |one: &Self, other: &Self| largest(one) >= largest(other) / SCALE_FACTOR;
+        let has_scale = reaches(other, self) && (other.is_cut_short || reaches(self, other));
         has_conditions && has_sizes && has_scale && self.events.is_subset(&other.events)
     }
 }
