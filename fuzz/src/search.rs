@@ -217,7 +217,8 @@ impl Search {
         let rng = &mut Rng::with_seed(FixedState::default().hash_one(input));
         let mut trace = self.generator.generate(&Recipe::decode(input));
         let (account, start) = (Account::of(&trace), Instant::now());
-        if self.session.is_some() && self.balance.skips(account, input, trace.events.len()) {
+        if self.session.is_some() && (trace.events.is_empty() || self.balance.skips(account, input, trace.events.len()))
+        {
             return Ok(());
         }
         self.cost = account.1;

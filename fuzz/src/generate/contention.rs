@@ -8,6 +8,8 @@ use lma_replayer::Contract;
 use lmatrace::{Concurrency, Event, Header, ObjectId, Op, Origin, ThreadId, Trace};
 
 const THREADS: usize = 3;
+/// Clearing or copying a larger block would take most of the time.
+const MOST_TOUCHED_BYTES: u64 = 4 << 20;
 
 /// The events that a trace may have besides `malloc` and `free`. Each kind hides some races and exposes others, so most
 /// traces use only a few.
@@ -130,6 +132,9 @@ impl Contention {
 
     fn round(&mut self, size: u64, features: Features, pace: &Pace, rng: &mut Rng) {
         let end = self.trace.events.len() + pace.events;
+        let touches = |is_wanted| is_wanted && size <= MOST_TOUCHED_BYTES;
+        let features =
+            Features { reallocs: touches(features.reallocs), callocs: touches(features.callocs), ..features };
         while self.trace.events.len() < end {
             let (index, burst) = (rng.usize(..THREADS), rng.usize(1..=pace.burst));
             for _ in 0..burst {

@@ -188,7 +188,8 @@ impl Generator {
         let most = self.contract.max_size.map_or(u64::MAX, |most| most / 2);
         let size = |edges_in_four: u8, rng: &mut Rng| {
             let edge = rng.choice(&self.size_classes.edges).copied().filter(|_| rng.u8(..4) < edges_in_four);
-            let constant = self.size_classes.constants.size(rng.f64(), 0).filter(|_| rng.u8(..6) == 0);
+            let constant =
+                self.size_classes.constants.size(rng.f64(), 0).filter(|&it| it <= 64 << 20 && rng.u8(..6) == 0);
             constant.map(|size| size + rng.u64(..2)).or(edge).unwrap_or_else(|| contention::large_size(rng)).min(most)
         };
         let contention = Contention::new(Features::promised(&self.contract));
