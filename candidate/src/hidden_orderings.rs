@@ -8,6 +8,10 @@ use crate::{Api, Candidate};
 
 /// Atomics in assembly do that. So does the C library's heap, when it gives one thread the bytes that another has freed.
 pub fn has_hidden_orderings(scheduled: &Candidate) -> bool {
+    // Some of the calls on a collector pass no points.
+    if scheduled.contract.collector.is_some() {
+        return true;
+    }
     let bytes = std::fs::read(&scheduled.library).unwrap_or_default();
     let (Some(code), Some(symbols)) = (MachineCode::parse(&bytes), Symbols::open(&scheduled.library)) else {
         return true;

@@ -347,7 +347,7 @@ impl Search {
         let deadline = (trace.events.len() >= LONG_EVENTS).then(|| Instant::now() + LONG_RUN_TIME);
         let mut options = Options { exploration, whole, is_quick, deadline, ..replayer.options().ignoring(ignored) };
         // A bounded heap is often full, and it takes further runs to tell that from a null without a cause.
-        if self.generator.size_classes.capacity.is_some() && trace.header.seed % 8 != 0 {
+        if self.generator.size_classes.capacity.is_some() && !trace.header.seed.is_multiple_of(8) {
             options.ignored.push(Kind::NullWithoutCause.into());
         }
         let is_news = |finding: &Finding| seen.get(&finding.signature).is_none_or(|seen| seen.wants_sample(finding));
