@@ -2,7 +2,7 @@
 """Measures the fuzzer and the minimizer, and prints Markdown tables.
 
     cargo build --release --bins --examples
-    bench/fuzzing.py bugs | defects | reduce [NAME...]
+    bench/fuzzing.py bugs | reports | defects | reduce [NAME...]
 """
 
 import argparse
@@ -39,11 +39,22 @@ def rows(path: Path, names: list[str]) -> list[dict[str, str]]:
         return [row for row in csv.DictReader(file, delimiter="\t") if not names or next(iter(row.values())) in names]
 
 
-def first_finding(args: argparse.Namespace, manifest: Path, out: Path, seed: int, env: dict[str, str]) -> dict[str, Any]:
+def search(args: argparse.Namespace, manifest: Path, out: Path, seed: int, env: dict[str, str], *more: str) -> list[dict[str, Any]]:
     """Fuzzes from an empty corpus."""
-    options = ["--time", f"{args.seconds}s", "--seed", str(seed), "--max-findings", "1", "--json"]
-    result = run([args.build / "lma-lab", "fuzz", "-a", manifest, "-o", out, *options], env)
-    return dict(result["findings"][0]) if result["findings"] else {}
+    options = ["--time", f"{args.seconds}s", "--seed", str(seed), "--json", *more]
+    return list(run([args.build / "lma-lab", "fuzz", "-a", manifest, "-o", out, *options], env)["findings"])
+
+
+def libraries(args: argparse.Namespace, name: str) -> tuple[Path, Path]:
+    """The buggy and the fixed build of a case."""
+    buggy, fixed = (args.libraries.resolve() / f"{name}-{side}.so" for side in ("buggy", "fixed"))
+    if not fixed.exists():
+        subprocess.run([ROOT / "bench/bugs/build.sh", name, args.libraries], check=True)
+    return buggy, fixed
+
+
+def first_finding(args: argparse.Namespace, manifest: Path, out: Path, seed: int, env: dict[str, str]) -> dict[str, Any]:
+    return next(iter(search(args, manifest, out, seed, env, "--max-findings", "1")), {})
 
 
 def program_fails(finding: dict[str, Any], library: list[Path], env: dict[str, str]) -> bool:
@@ -61,9 +72,7 @@ def bugs(args: argparse.Namespace, scratch: Path) -> None:
     print("|---|---|---|---|---|---|---|")
     for case in rows(ROOT / "bench/bugs/cases.tsv", args.names):
         name = case["case"]
-        buggy, fixed = (args.libraries.resolve() / f"{name}-{side}.so" for side in ("buggy", "fixed"))
-        if not fixed.exists():
-            subprocess.run([ROOT / "bench/bugs/build.sh", name, args.libraries], check=True)
+        buggy, fixed = libraries(args, name)
         manifest = scratch / f"{name}.toml"
         keeps = json.dumps(case["realloc_keeps_alignment"] == "yes")
         contract = f"min_align = {case['min_align']}\nrealloc_keeps_alignment = {keeps}"
@@ -77,6 +86,30 @@ def bugs(args: argparse.Namespace, scratch: Path) -> None:
         print(
             f"| {name} | {len(found)}/{args.seeds} | {spread([one['found_after'] for one in found])} | {calls} ({case['calls']}) "
             f"| {apart}/{len(found)} | {len(times)}/{args.seeds} | {spread(times)} |",
+            flush=True,
+        )
+
+
+def reports(args: argparse.Namespace, scratch: Path) -> None:
+    """These builds have other bugs too, so only a finding whose trace passes on the fixed build counts."""
+    print("| case | found | seconds | most calls | signatures | C program tells the builds apart |\n|---|---|---|---|---|---|")
+    for case in rows(ROOT / "bench/bugs/reports.tsv", args.names):
+        name = case["case"]
+        sides = libraries(args, name)
+        buggy, fixed = (scratch / library.with_suffix(".toml").name for library in sides)
+        for manifest, library in zip((buggy, fixed), sides, strict=True):
+            manifest.write_text(f"library = {json.dumps(str(library))}\n" + (ROOT / f"bench/bugs/manifests/{name}.toml").read_text())
+        found = []
+        for seed in range(1, args.seeds + 1):
+            findings = search(args, buggy, scratch / f"{name}-{seed}", seed, {})
+            replays = ((one, run([args.build / "lma-lab", "replay", one["trace"], "-a", fixed, "--json"])) for one in findings)
+            found += sorted((one for one, replay in replays if replay["status"] == "PASS"), key=lambda one: one["found_after"])[:1]
+        apart = sum(program_fails(one, [sides[0]], {}) and not program_fails(one, [sides[1]], {}) for one in found)
+        signatures = ", ".join(sorted({f"`{one['signature']}`" for one in found}))
+        calls = max((one["calls"] for one in found), default="-")
+        print(
+            f"| {name} | {len(found)}/{args.seeds} | {spread([one['found_after'] for one in found])} | {calls} | {signatures} "
+            f"| {apart}/{len(found)} |",
             flush=True,
         )
 
@@ -109,7 +142,7 @@ def reduce(args: argparse.Namespace, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["bugs", "defects", "reduce"])
+    parser.add_argument("what", choices=["bugs", "reports", "defects", "reduce"])
     parser.add_argument("names", nargs="*")
     parser.add_argument("--seeds", type=int, default=5, help="how many for each bug, and which one for the defects")
     parser.add_argument("--seconds", type=int, default=60)
@@ -121,7 +154,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         scratch = args.keep or Path(temporary)
         scratch.mkdir(exist_ok=not args.keep)
-        {"bugs": bugs, "defects": defects, "reduce": reduce}[args.what](args, scratch)
+        {"bugs": bugs, "reports": reports, "defects": defects, "reduce": reduce}[args.what](args, scratch)
 
 
 if __name__ == "__main__":
