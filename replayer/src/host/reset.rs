@@ -29,6 +29,8 @@ fn leaves_only_memory_and_threads(op: Op) -> bool {
             | Op::Transfer { .. }
             | Op::Attach
             | Op::Detach
+            | Op::Destructor { .. }
+            | Op::Idle { .. }
             | Op::Checkpoint
             | Op::Barrier
             | Op::YieldHint { .. }

@@ -30,12 +30,16 @@ thread_local! {
 }
 
 impl Ledger {
-    fn remove(&mut self, gone: Range<usize>) {
-        if !gone.is_empty() {
-            let parts = self.ranges.overlapping(&gone).map(|it| it.end.min(gone.end) - it.start.max(gone.start));
-            self.bytes -= parts.sum::<usize>();
-            self.ranges.remove(gone);
+    /// Gives the parts that were in the ledger.
+    fn remove(&mut self, gone: Range<usize>) -> Vec<Range<usize>> {
+        if gone.is_empty() {
+            return Vec::new();
         }
+        let parts: Vec<_> =
+            self.ranges.overlapping(&gone).map(|it| it.start.max(gone.start)..it.end.min(gone.end)).collect();
+        self.bytes -= parts.iter().map(Range::len).sum::<usize>();
+        self.ranges.remove(gone);
+        parts
     }
 
     /// It may replace parts of earlier ranges.
@@ -49,7 +53,7 @@ impl Ledger {
 }
 
 fn pages(start: Address, bytes: usize) -> Range<usize> {
-    start.addr()..start.addr() + bytes.next_multiple_of(PAGE)
+    start.addr()..start.addr().saturating_add(bytes.div_ceil(PAGE).saturating_mul(PAGE))
 }
 
 /// Is called in the child of a fork, which keeps no ledger since another thread may have held its lock.
@@ -62,76 +66,93 @@ pub fn take_refusal() -> bool {
     WAS_REFUSED.take()
 }
 
-/// Makes a call that gives -1 if it fails, and has `enter` write down what it did. The lock is held throughout, or another
-/// thread could get the same addresses and enter them first.
-fn enter(call: impl FnOnce() -> isize, enter: impl FnOnce(&mut Ledger, Address)) -> isize {
+/// The lock is never held during a system call, where it would keep threads from racing.
+fn edit<T: Default>(change: impl FnOnce(&mut Ledger) -> T) -> T {
     if IS_CHILD.load(Relaxed) {
-        return call();
+        return T::default();
     }
     // SAFETY: it is this thread's errno, which waiting for the lock may change.
-    let (errno, mut left_in_errno) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
+    let (errno, before) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
     let mut ledger = LEDGER.lock().expect("a panic ends the worker");
-    let result = call();
-    if result == -1 {
-        // SAFETY: as above.
-        left_in_errno = unsafe { *errno };
-        WAS_REFUSED.set(WAS_REFUSED.get() || left_in_errno != libc::EINVAL);
-    } else {
-        enter(&mut ledger, result as Address);
-        super::shared().mapped_bytes.store(ledger.bytes as u64, Relaxed);
-    }
+    let result = change(&mut ledger);
+    super::shared().mapped_bytes.store(ledger.bytes as u64, Relaxed);
     drop(ledger);
     // SAFETY: as above.
-    unsafe { *errno = left_in_errno };
+    unsafe { *errno = before };
+    result
+}
+
+/// Takes the result of a call that gives -1 if it fails, and says whether it has succeeded.
+fn has_succeeded(result: isize) -> bool {
+    if result == -1 && std::io::Error::last_os_error().raw_os_error() != Some(libc::EINVAL) {
+        WAS_REFUSED.set(true);
+    }
+    result != -1
+}
+
+/// Makes a call that gives addresses up. They leave the ledger first, since another thread may get them at once.
+fn give_up(gone: Range<usize>, call: impl FnOnce() -> isize) -> isize {
+    let parts = edit(|ledger| {
+        recycling::forget(gone.clone());
+        ledger.remove(gone)
+    });
+    let result = call();
+    if !has_succeeded(result) {
+        edit(|ledger| parts.into_iter().for_each(|part| ledger.insert(part)));
+    }
     result
 }
 
 pub unsafe fn mmap(at: Address, size: usize, access: c_int, flags: c_int, file: c_int, offset: i64) -> Address {
     // SAFETY: here and below, the arguments are the candidate's own, for this very function.
-    let call = || unsafe { libc::mmap(at, size, access, flags, file, offset) as isize };
-    enter(call, |ledger, start| {
-        // SAFETY: the candidate has not seen the mapping yet.
-        unsafe { recycling::mapped(start.addr(), size, access, flags) };
-        ledger.insert(pages(start, size));
-    }) as Address
+    let start = unsafe { libc::mmap(at, size, access, flags, file, offset) };
+    if has_succeeded(start as isize) {
+        edit(|ledger| {
+            // SAFETY: the candidate has not seen the mapping yet.
+            unsafe { recycling::mapped(start.addr(), size, access, flags) };
+            ledger.insert(pages(start, size));
+        });
+    }
+    start
 }
 
 pub unsafe fn mremap(at: Address, old: usize, size: usize, flags: c_int, to: Address) -> Address {
     // SAFETY: as in `mmap`.
-    let call = || unsafe { libc::mremap(at, old, size, flags, to) as isize };
-    enter(call, |ledger, start| {
-        [pages(at, old), pages(start, size)].into_iter().for_each(recycling::forget);
-        ledger.remove(pages(at, if flags & libc::MREMAP_DONTUNMAP == 0 { old } else { 0 }));
-        ledger.insert(pages(start, size));
-    }) as Address
+    let start = give_up(pages(at, old), || unsafe { libc::mremap(at, old, size, flags, to) as isize }) as Address;
+    if start != libc::MAP_FAILED {
+        edit(|ledger| {
+            recycling::forget(pages(start, size));
+            ledger.insert(pages(start, size));
+            ledger.insert(pages(at, if flags & libc::MREMAP_DONTUNMAP == 0 { 0 } else { old }));
+        });
+    }
+    start
 }
 
 pub unsafe fn munmap(at: Address, size: usize) -> c_int {
     // SAFETY: as in `mmap`.
-    let call = || unsafe { libc::munmap(at, size) as isize };
-    enter(call, |ledger, _| {
-        recycling::forget(pages(at, size));
-        ledger.remove(pages(at, size));
-    }) as c_int
+    give_up(pages(at, size), || unsafe { libc::munmap(at, size) as isize }) as c_int
 }
 
 pub unsafe fn mprotect(at: Address, size: usize, access: c_int) -> c_int {
     // SAFETY: as in `mmap`.
-    enter(|| unsafe { libc::mprotect(at, size, access) as isize }, |_, _| {}) as c_int
+    if has_succeeded(unsafe { libc::mprotect(at, size, access) } as isize) { 0 } else { -1 }
 }
 
 pub unsafe fn madvise(at: Address, size: usize, advice: c_int) -> c_int {
     // SAFETY: as in `mmap`.
-    enter(|| unsafe { libc::madvise(at, size, advice) as isize }, |_, _| {}) as c_int
+    if has_succeeded(unsafe { libc::madvise(at, size, advice) } as isize) { 0 } else { -1 }
 }
 
+/// Its callers take turns anyway, since the C library's is not safe for threads.
 pub unsafe fn sbrk(more: isize) -> Address {
     // SAFETY: as in `mmap`.
-    let call = || unsafe { libc::sbrk(more) as isize };
-    enter(call, |ledger, old| {
+    let old = unsafe { libc::sbrk(more) };
+    if has_succeeded(old as isize) {
         let (old, new) = (old.addr(), old.addr().wrapping_add_signed(more));
-        if more > 0 { ledger.insert(old..new) } else { ledger.remove(new..old) }
-    }) as Address
+        edit(|ledger| if more > 0 { ledger.insert(old..new) } else { drop(ledger.remove(new..old)) });
+    }
+    old
 }
 
 pub unsafe fn syscall(number: c_long, a: c_long, b: c_long, c: c_long, d: c_long, e: c_long, f: c_long) -> c_long {
@@ -157,7 +178,7 @@ mod tests {
         let mut ledger = Ledger::default();
         [0..100, 50..60, 90..120, 200..200].into_iter().for_each(|range| ledger.insert(range));
         assert_eq!(ledger.bytes, 120);
-        [10..20, 15..30, 110..300, 5..5].into_iter().for_each(|range| ledger.remove(range));
+        [10..20, 15..30, 110..300, 5..5].into_iter().for_each(|range| drop(ledger.remove(range)));
         assert_eq!(ledger.bytes, 90);
     }
 }
