@@ -1,8 +1,9 @@
 //! Adds idle time and the library's end to a trace of any kind.
 
 use fastrand::Rng;
+use foldhash::HashSet;
 use lma_replayer::Contract;
-use lmatrace::{Event, Op, ThreadId, Trace};
+use lmatrace::{DESTRUCTOR_ROUNDS, Event, Op, ThreadId, Trace};
 
 use super::{magnitude, weighted};
 
@@ -14,6 +15,21 @@ pub fn extend(trace: &mut Trace, contract: &Contract) {
     }
     if contract.unload && rng.u8(..8) == 0 && trace.ops().all(|op| op != Op::Snapshot) {
         unload(trace, rng);
+    }
+    keep_last_round_for_last_threads(trace);
+}
+
+/// Many allocators set a thread up anew for a call after their destructor. In the last round they get no chance to undo
+/// that, and a later thread with the same stack is then taken for the dead one. So such calls come a round earlier.
+fn keep_last_round_for_last_threads(trace: &mut Trace) {
+    const LAST: Op = Op::Destructor { round: DESTRUCTOR_ROUNDS };
+    if trace.ops().any(|op| op == LAST) {
+        let mut seen = HashSet::default();
+        let starts = trace.events.iter().enumerate().filter(|(_, event)| seen.insert(event.thread));
+        let last_start = starts.last().map_or(0, |(index, _)| index);
+        for event in trace.events[..last_start].iter_mut().filter(|event| event.op == LAST) {
+            event.op = Op::Destructor { round: DESTRUCTOR_ROUNDS - 1 };
+        }
     }
 }
 

@@ -278,6 +278,15 @@ mod tests {
     }
 
     #[test]
+    fn the_last_round_of_destructors_is_reached_and_no_thread_starts_after_it() {
+        let is_last_round = |trace: &Trace, index: usize| trace.events[index].op == Op::Destructor { round: 4 };
+        assert!(is_ever_generated(is_last_round));
+        assert!(!is_ever_generated(|trace, index| {
+            is_last_round(trace, index) && trace.events[index..].iter().any(|event| event.op == Op::Attach)
+        }));
+    }
+
+    #[test]
     fn a_realloc_that_may_be_refused_is_asked_again() {
         assert!(is_ever_generated(|Trace { events, .. }, index| {
             let is_large = matches!(events[index].op, Op::Realloc { size: 0x10_0000.., failed: false, .. });
