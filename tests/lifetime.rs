@@ -153,7 +153,11 @@ fn search(lab: &Lab) -> Value {
 #[test]
 fn a_finding_keeps_only_the_options_that_it_needs() {
     let lab = lab_with("needs_options", VARY, "");
-    let trace = lab.read(search(&lab)["trace"].as_str().unwrap());
+    // A search limits the time of its own reduction, which a loaded machine may use up.
+    let found = lab.read(search(&lab)["trace"].as_str().unwrap());
+    lab.write("it.txt", found.replace("env LIFE_OTHER=x\n", "").replace("origin", "env LIFE_OTHER=x\norigin"));
+    assert_eq!(lab.run("minimize it.txt -a it.toml -o small.txt").code, 0);
+    let trace = lab.read("small.txt");
     let options: Vec<_> = trace.lines().filter(|line| line.starts_with("env ")).collect();
     assert_eq!(options, ["env LIFE_ARENAS=2", "env LIFE_MODE=fast%20%231"]);
 }
