@@ -22,12 +22,14 @@ impl PhaseState<'_> {
     /// So many threads are alive at once. Each makes a few calls, and then they all exit. Gives the blocks that they leave.
     fn wave_of(&mut self, width: usize, last_round: u8) -> Vec<Live> {
         let leaves = self.generator.contract.remote_free && self.phase.share >= 170;
-        let (count, frees_at_once) = (weighted(self.phase.count, &[(4, 1), (2, 2), (1, 4)]), self.phase.share % 2 == 0);
+        let (count, frees_at_once) =
+            (weighted(self.phase.count, &[(4, 1), (2, 2), (1, 4)]), self.phase.share.is_multiple_of(2));
         let mut crowd = Vec::new();
         for _ in 0..width {
             let thread = self.trace.spawn();
             // In some waves, a thread's first call comes from a destructor.
-            let mut objects = self.create_many(if last_round > 0 && self.phase.setup % 4 == 0 { 0 } else { count });
+            let mut objects =
+                self.create_many(if last_round > 0 && self.phase.setup.is_multiple_of(4) { 0 } else { count });
             if frees_at_once && !leaves {
                 self.free_all(std::mem::take(&mut objects));
             }
