@@ -91,7 +91,7 @@ def bugs(args: argparse.Namespace, scratch: Path) -> None:
 
 
 def reports(args: argparse.Namespace, scratch: Path) -> None:
-    """These builds have other bugs too, so only a finding whose trace passes on the fixed build counts."""
+    """These builds have other bugs too, so only a finding of the case's kinds whose trace passes on the fixed build counts."""
     print("| case | found | seconds | most calls | signatures | C program tells the builds apart |\n|---|---|---|---|---|---|")
     for case in rows(ROOT / "bench/bugs/reports.tsv", args.names):
         name = case["case"]
@@ -102,6 +102,7 @@ def reports(args: argparse.Namespace, scratch: Path) -> None:
         found = []
         for seed in range(1, args.seeds + 1):
             findings = search(args, buggy, scratch / f"{name}-{seed}", seed, {})
+            findings = [one for one in findings if one["kind"] in case["kinds"].split(",")]
             replays = ((one, run([args.build / "lma-lab", "replay", one["trace"], "-a", fixed, "--json"])) for one in findings)
             found += sorted((one for one, replay in replays if replay["status"] == "PASS"), key=lambda one: one["found_after"])[:1]
         apart = sum(program_fails(one, [sides[0]], {}) and not program_fails(one, [sides[1]], {}) for one in found)
