@@ -22,10 +22,6 @@ from scale import family_bytes, watch
 ALLOCATORS = ["glibc", "jemalloc", "mimalloc", "tcmalloc"]
 SAMPLE_SECONDS = 0.005
 TOLERANCE, TOLERANCE_BYTES = 0.15, 8 * MIB
-# It fills a table, empties it, and then does light work for 12 s.
-PERL = """my %rows = map { $_ => 'x' x 600 } 1 .. 150000; undef %rows;
-for (1 .. 600) { my @fields = map { 'y' x $_ } 1 .. 400; select undef, undef, undef, 0.02 }"""
-DELETE = "for _, key in ipairs(redis.call('keys', '*[1-9]')) do redis.call('del', key) end"
 
 
 @dataclass
@@ -43,13 +39,12 @@ def cases(scratch: Path) -> dict[str, Case]:
     return {
         "python": Case(known["python"].command, known["python"].environment),
         "sqlite": Case(known["sqlite"].command),
-        "perl, then idle": Case(["perl", "-e", PERL]),
+        "perl, then idle": Case(["perl", "rows.pl", "12"]),
         "xz, two threads": Case(["xz", "-T2", "-3", "--stdout", str(scratch / "numbers")]),
         "redis, 90% deleted": Case(
             ["redis-server", "--port", "0", "--unixsocket", str(socket), "--save", ""],
             ready=f"redis-cli -s {socket} ping",
-            load=f"redis-benchmark -s {socket} -q -t set -n 400000 -r 1000000 -d 200 -P 64"
-            f' && redis-cli -s {socket} eval "{DELETE}" 0 && sleep 2',
+            load=f"{INPUTS}/thin-out.sh {socket} && sleep 2",
         ),
     }
 
@@ -102,7 +97,8 @@ def cost(lma_lab: Path, scratch: Path, case: Case, name: str) -> None:
     commands = [[lma_lab, "replay", trace, "--allocator=glibc"], [lma_lab, "explain", trace]]
     info = ask(lma_lab, "info", trace)
     live = max(process["peak_live_bytes"] for process in info["processes"])
-    print_row([name, f"{info['calls']:,}", f"{live / MIB:.0f} MiB", *(watch(it, scratch, family_bytes)[1] for it in commands)])
+    costs = [watch(command, scratch, family_bytes)[1] for command in commands]
+    print_row([name, f"{info['calls']:,}", f"{live / MIB:.0f} MiB", *costs])
 
 
 def main() -> None:
