@@ -250,7 +250,7 @@ mod tests {
 
     #[test]
     fn time_without_a_sample_means_that_nothing_has_changed() {
-        assert_eq!(exceptions(&["alloc o1 64MiB", "1", "p0 time ns=900000000"]), [(1, 0)]);
+        assert_eq!(exceptions(&["alloc o1 64MiB", "0", "p0 time ns=900000000"]), [(1, 0)]);
     }
 
     #[test]
