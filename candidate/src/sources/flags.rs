@@ -89,6 +89,8 @@ pub fn for_linker(flags: &[String], directory: &Path) -> Result<Vec<String>, Err
             // Instrumented code calls a runtime that is loaded later, and a stack needs each function and its name.
             "no-undefined" | "fatal-warnings" | "icf" | "s" | "S" | "strip-all" | "strip-debug" => {}
             "z" if words.next_if(|next| next == "-Wl,defs").is_some() => {}
+            // The C++ library's functions would otherwise pass for the allocator's.
+            _ if flag == "-static-libstdc++" => kept.extend([flag, "-Wl,--exclude-libs=libstdc++.a".into()]),
             _ => kept.push(flag),
         }
     }
