@@ -100,7 +100,9 @@ fn further_figures(trace: &Path, comparison: &Comparison, plan: &Plan, parallel:
     else {
         return Ok(figures);
     };
-    let rate = plan.rate.unwrap_or(calls / slowest / 2.0);
+    // The time of a single call includes reading the clock, which alone could keep a queue from ever emptying.
+    let seconds_per_call = slowest / calls + comparison.method.clock_ns.unwrap_or(0.0) / 1e9;
+    let rate = plan.rate.unwrap_or(0.5 / seconds_per_call);
     let extent = extent::of(workload, comparison.method.filled_up_to_bytes.unwrap_or(u64::MAX));
     // A large trace may leave room for only one allocator at a time.
     let together = (plan.options.memory / workload.peak_live_bytes.saturating_mul(4).max(1)).max(1) as usize;
