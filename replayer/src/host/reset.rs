@@ -39,7 +39,5 @@ fn leaves_only_memory_and_threads(op: Op) -> bool {
             | Op::Recover
             | Op::Preempt { .. }
             | Op::Resume
-            | Op::Idle { .. }
-            | Op::Destructor { .. }
     )
 }
