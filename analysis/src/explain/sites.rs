@@ -8,7 +8,7 @@ use lmatrace::StackFrame;
 use super::readings::{Origin, Readings};
 use super::result::{Cause, Point, Share, Site};
 use crate::by_site::BySite;
-use crate::functions::{is_wrapper, printable};
+use crate::functions::{is_address, is_wrapper, printable};
 
 /// A function that this share of all allocations go through, for several callers, is the program's own `malloc`.
 const NEARLY_ALL: f64 = 0.9;
@@ -24,7 +24,11 @@ pub fn describe(readings: &Readings, profile: &BySite) -> Vec<Site> {
     let (indices, helpers) = (readings.index_of_sites(), helpers(profile));
     let is_passed: Vec<_> = frames.iter().map(|it| only_wraps(it) || helpers.contains(&*it.function)).collect();
     for (id, site) in profile.sites.iter().filter_map(|site| Some((site.id?, site))) {
-        let named = site.stack.iter().find(|&&frame| !is_passed[frame as usize]).unwrap_or(&site.stack[0]);
+        let own = site.stack.iter().filter(|&&frame| !is_passed[frame as usize]);
+        let function = |frame: &&u32| &*frames[**frame as usize].function;
+        // In a stripped library, the exported function that was called says more than an address does.
+        let with_symbol = own.clone().find(|it| !is_address(function(it))).filter(|it| !starts_a_thread(function(it)));
+        let named = with_symbol.or(own.clone().next()).unwrap_or(&site.stack[0]);
         let described = Site {
             frames: site.stack.iter().map(|&frame| frames[frame as usize].clone()).collect(),
             name: printable(&frames[*named as usize].function),
@@ -48,6 +52,10 @@ pub fn describe(readings: &Readings, profile: &BySite) -> Vec<Site> {
         site.stranded_bytes = share.stranded_bytes as u64;
     }
     sites
+}
+
+fn starts_a_thread(function: &str) -> bool {
+    ["__libc_start", "_start", "start_thread", "clone", "__clone"].iter().any(|start| function.starts_with(start))
 }
 
 fn only_wraps(frame: &StackFrame) -> bool {
