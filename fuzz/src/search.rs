@@ -334,7 +334,8 @@ impl Search {
 
     fn run(&mut self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> anyhow::Result<Observed> {
         // Peaks of memory are compared between two candidates, and those of a worker that was reset mean nothing.
-        let may_reset = self.sides.len() == 1 || exploration.is_some();
+        // Outside a search, an input must show the same features whichever ran before it.
+        let may_reset = (self.sides.len() == 1 || exploration.is_some()) && self.session.is_some();
         let Side { replayer, seen, ignored, resets, .. } = &mut self.sides[side];
         // Proof of a leak takes seconds, so that is left to triage. A known hang need not cost the whole timeout.
         let has_cycle = trace.ops().any(|op| matches!(op, Op::Snapshot));
