@@ -66,6 +66,10 @@ fn each_cause_in_a_threaded_program_is_named_with_its_function() {
         let (best, end) = (&result["remedies"][0], mib(&result["end"]["resident_bytes"]));
         assert!(mib(&best["resident_bytes"]) < end / 2, "{cause}: {best} against {end}");
         assert_eq!(result["caveats"], json!([]), "{cause}");
+        assert!(
+            cause != "fragmentation" || best["text"].as_str().unwrap().contains("from a pool of their own"),
+            "{best}"
+        );
 
         let sum = |name: &str, figure: &str| -> f64 {
             let sites = result["sites"].as_array().unwrap().iter().filter(|site| site["name"] == name);
@@ -229,4 +233,17 @@ fn an_allocator_that_crashes_or_a_trace_without_calls_gives_no_answer() {
     let outcomes = ["burst.txt -a crash.toml", "none.txt", "burst.txt -a empty"]
         .map(|it| lab.run(&format!("explain --json {it}")));
     assert_eq!(outcomes.map(|it| (it.code, it.stdout)), [1, 2, 2].map(|code| (code, String::new())));
+}
+
+#[test]
+fn a_pool_is_not_advised_for_a_site_whose_blocks_mostly_go() {
+    let lab = Lab::new();
+    let allocs: String = (1..=20_000).map(|it| format!("alloc o{it} size=1000 at=s1;")).collect();
+    let frees: String = (1..=20_000).filter(|it| it % 4 > 0).map(|it| format!("free o{it};")).collect();
+    lab.trace("it.txt", &format!("frame f1 function=set_key;site s1 frame=f1;{allocs}{frees}"));
+    let remedies = lab.run("explain it.txt --json").json()["remedies"].to_string();
+    assert!(
+        remedies.contains("Of the blocks of set_key, move those that stay") && !remedies.contains("pool"),
+        "{remedies}"
+    );
 }

@@ -17,6 +17,8 @@ const WORTHWHILE_SHARE: f64 = 0.15;
 const WORTHWHILE_BYTES: u64 = 1 << 20;
 /// Blocks pin the cache only if they are few: at most this share of the resident bytes.
 const FEW: f64 = 0.05;
+/// A site makes long-lived blocks if this share of them is still live.
+const MOST_STAY: f64 = 0.8;
 /// A longer trace is replayed again only where the first replay cannot tell what would happen.
 const LONG_TRACE_CALLS: u64 = 20_000_000;
 
@@ -87,6 +89,10 @@ impl Trials<'_> {
         let action = match self.cause {
             Cause::Leak => format!("Free {these} {name}, or put a bound on them"),
             Cause::Live => format!("Make {these} {name} fewer or smaller, at best none"),
+            // A pool would get the freed ones too, and have the same holes.
+            _ if site.frames.is_empty() || culprits.blocks < culprits.allocated_blocks * MOST_STAY => {
+                format!("Of {these} {name}, move those that stay together, as a defragmenter does")
+            }
             _ => format!("Take {these} {name} from a pool of their own"),
         };
         let is_few = culprits.live_bytes <= self.parts.resident_bytes as f64 * FEW;

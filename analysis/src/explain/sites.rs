@@ -87,6 +87,8 @@ pub struct Culprits {
     /// The one that holds most comes first.
     pub sites: Vec<u32>,
     pub blocks: f64,
+    /// With those that have been freed.
+    pub allocated_blocks: f64,
     pub live_bytes: f64,
     pub stranded_bytes: f64,
 }
@@ -112,6 +114,7 @@ impl Culprits {
         Some(Self {
             sites: shares.iter().map(|share| share.site).collect(),
             blocks: sum(|it| it.blocks),
+            allocated_blocks: shares.iter().map(|share| site(share).allocated.blocks).sum(),
             live_bytes: sum(|it| it.live_bytes),
             stranded_bytes: sum(|it| it.stranded_bytes),
         })
