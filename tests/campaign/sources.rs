@@ -96,7 +96,7 @@ void *dut_malloc(size_t size)
     let costs = "#include <stdlib.h>\n#include <string.h>\n#include <time.h>\n#include <unistd.h>
         static int is_quick, is_small, has_waited;
         static void *costly_malloc(size_t size) {
-            if (!is_quick && !has_waited++) for (time_t start = time(0); time(0) < start + 4;) usleep(1000);
+            if (!is_quick && !has_waited++) for (time_t start = time(0); time(0) < start + 4;) sleep(1);
             while (!is_small) memset(malloc(1 << 20), 1, 1 << 20);
             return malloc(size);
         }
