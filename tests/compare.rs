@@ -60,7 +60,10 @@ fn memory_is_the_heap_s_own_and_needs_touched_pages() {
     assert!((16 * MIB..19 * MIB).contains(&peak(&result, "plain")), "{result}");
     assert!(peak(&result, "fat") > 19 * MIB && !result["leanest"].as_array().unwrap().contains(&json!("fat")));
     assert_eq!(json!([at_end("glibc")["calls"], at_end("glibc")["live_bytes"]]), json!([2048, 0]));
-    assert!(peak(&result, "glibc") >= 16 * MIB && at_end("glibc")["rss_bytes"].as_u64().unwrap() < 3 * MIB);
+    // The lab's own share differs between two workers by up to half of what counts as a tie.
+    assert!(
+        peak(&result, "glibc") >= 16 * MIB - (64 << 10) && at_end("glibc")["rss_bytes"].as_u64().unwrap() < 3 * MIB
+    );
 
     save_trace(&lab, 4, 16 * MIB);
     assert!(peak(&lab.run(&format!("{QUICKLY} it.lmat --json -a glibc --no-touch")).json(), "glibc") < 16 * MIB);

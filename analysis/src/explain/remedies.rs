@@ -22,6 +22,11 @@ const MOST_STAY: f64 = 0.8;
 /// A longer trace is replayed again only where the first replay cannot tell what would happen.
 const LONG_TRACE_CALLS: u64 = 20_000_000;
 
+fn saves(before: u64, after: u64) -> bool {
+    let saved = before.saturating_sub(after);
+    saved >= WORTHWHILE_BYTES && saved as f64 >= before as f64 * WORTHWHILE_SHARE
+}
+
 pub struct Trials<'a> {
     pub trace: &'a Path,
     pub candidate: &'a Candidate,
@@ -38,8 +43,7 @@ pub struct Trials<'a> {
 
 impl Trials<'_> {
     fn helps(&self, resident: u64) -> bool {
-        let saved = self.parts.resident_bytes.saturating_sub(resident);
-        saved >= WORTHWHILE_BYTES && saved as f64 >= self.parts.resident_bytes as f64 * WORTHWHILE_SHARE
+        saves(self.parts.resident_bytes, resident)
     }
 
     fn remedy(&self, action: String, resident: u64) -> Option<Remedy> {
@@ -123,7 +127,9 @@ impl Trials<'_> {
                 footprint.after_maintain.filter(|_| self.cause == Cause::Fragmentation && self.focus == Focus::End);
             self.remedy(action, resident? + pooled)
         };
-        Ok(alone.or_else(with_call))
+        let figure = |remedy: &Option<Remedy>| remedy.as_ref().and_then(|it| it.resident_bytes).unwrap_or(u64::MAX);
+        let with_call = Some(with_call()).filter(|it| saves(figure(&alone), figure(it))).flatten();
+        Ok(with_call.or(alone))
     }
 
     fn is_about_pages(&self) -> bool {
