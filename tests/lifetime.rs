@@ -165,7 +165,8 @@ fn a_finding_keeps_only_the_options_that_it_needs() {
 #[test]
 fn a_search_reaches_each_part_of_an_allocators_life() {
     for (defect, event) in [("overdue_purge", "idle"), ("round_4", "destructor round=4"), ("keeps_key", "unload")] {
-        let lab = lab_with(defect, "unload = true", "");
+        // The check for leaks hurries the clock, and could reach the overdue purge first.
+        let lab = lab_with(defect, "unload = true\nreclaims = false", "");
         let finding = search(&lab);
         assert!(lab.read(finding["trace"].as_str().unwrap()).contains(event), "{defect}: {finding:#}");
     }
