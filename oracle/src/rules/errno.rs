@@ -9,7 +9,9 @@ pub fn judge(answer: &Answer<'_>) -> Option<Breach> {
     // After an injected fault, errno may hold what the lab's own failure put there.
     let (errno, is_excused) = (answer.errno, answer.has_met_fault && answer.errno != ERRNO_BEFORE);
     let (expected, assertion) = match answer.request {
-        _ if answer.block != 0 || answer.contract.sets_errno != Some(true) || is_excused || answer.is_named => return None,
+        _ if answer.block != 0 || answer.contract.sets_errno != Some(true) || is_excused || answer.is_named => {
+            return None;
+        }
         None if errno == ERRNO_BEFORE => return None,
         None => ("errno as it was before the call", "errno == EDOM"),
         Some(request) if request.size == 0 || answer.function.returns_status() => return None,
