@@ -179,3 +179,17 @@ fn the_contract_decides_what_is_a_fault() {
         assert_eq!(lab.run(&format!("replay {trace}.txt -a it.toml --json")).json()["status"], status, "{promise}");
     }
 }
+
+#[test]
+fn the_model_s_own_growth_is_no_leak_of_an_allocator_that_never_reuses_addresses() {
+    let lab = Lab::new();
+    let source = "#include <sys/mman.h>
+        static char *next = (char *)(1ul << 41);
+        void *dut_malloc(size_t size) { return mmap(next += 1 << 30, 4096, 3, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
+        void dut_free(void *block) { if (block) munmap(block, 4096); }";
+    lab.write("wanders.c", source);
+    lab.write("it.toml", "sources = ['wanders.c']\nprefix = 'dut_'\n[contract]\nmax_size = 4096");
+    lab.trace("it.txt", "snapshot;alloc o1 size=400;free o1;snapshot");
+    let verdict = lab.run("replay it.txt -a it.toml --json").json();
+    assert_eq!(verdict["finding"], serde_json::Value::Null, "{verdict}");
+}
