@@ -191,5 +191,5 @@ fn the_model_s_own_growth_is_no_leak_of_an_allocator_that_never_reuses_addresses
     lab.write("it.toml", "sources = ['wanders.c']\nprefix = 'dut_'\n[contract]\nmax_size = 4096");
     lab.trace("it.txt", "snapshot;alloc o1 size=400;free o1;snapshot");
     let verdict = lab.run("replay it.txt -a it.toml --json").json();
-    assert_eq!(verdict["finding"], serde_json::Value::Null, "{verdict}");
+    assert_eq!(verdict["status"], "PASS", "{verdict}");
 }

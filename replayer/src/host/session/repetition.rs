@@ -55,9 +55,13 @@ impl Session<'_> {
             if must_serve && worker.tally.refused > refused {
                 return Err(growth::lost_capacity(worker.tally.latest_refusal).into());
             }
-            match growth.observe(worker.heap_bytes()?, worker.tally.novel_addresses) {
+            let trend = growth.observe(worker.heap_bytes()?, worker.tally.novel_addresses);
+            let is_crowded = worker.is_model_crowded();
+            match trend {
                 _ if !self.watches(Kind::Leak) => return Ok(()),
                 Trend::Level => break,
+                // A leak of whole ranges would have been proved by now.
+                Trend::Rising if is_crowded => break,
                 Trend::Rising => {}
                 Trend::Unbounded(proof) => match self.prove(image, cycle, &mut growth, proof, snapshot)? {
                     Some(finding) => return Err(Finding { event: Some(snapshot), ..finding }.into()),

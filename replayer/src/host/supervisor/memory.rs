@@ -7,6 +7,8 @@ use procfs::process::{MMPermissions, MMapPath, MemoryMap, Process};
 const NOTABLE_PAGES: u64 = 128;
 /// The same for address space, of which this much counts as 64 KiB.
 const NOTABLE_ADDRESS_PAGES: u64 = 8192;
+/// About 4,000 of the model's mappings.
+const CROWDED_BYTES: u64 = 64 << 30;
 /// The size of a page table's entry. Address space that is never touched counts by these.
 const ENTRY_BYTES: u64 = 8;
 
@@ -19,6 +21,11 @@ pub struct HeapMeter {
 }
 
 impl HeapMeter {
+    /// Whether the model had so many mappings at the latest reading that a few times as many would meet the kernel's limit.
+    pub fn is_crowded(&self) -> bool {
+        self.mapped.is_some_and(|(_, labs_pages)| labs_pages * PAGE as u64 > CROWDED_BYTES)
+    }
+
     pub fn read(&mut self, worker: &Process) -> Option<u64> {
         let pages = worker.statm().ok()?;
         let (_, shared_bytes) = match self.shared.filter(|known| known.0.abs_diff(pages.shared) < NOTABLE_PAGES) {

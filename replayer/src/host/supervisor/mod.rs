@@ -259,6 +259,11 @@ impl Supervisor {
         self.process().and_then(|worker| self.meter.read(&worker)).ok_or_else(|| self.unreadable())
     }
 
+    /// Whether the candidate has used more ranges of addresses than the model can follow much longer.
+    pub fn is_model_crowded(&self) -> bool {
+        self.meter.is_crowded()
+    }
+
     pub fn footprint(&mut self) -> Result<Footprint, Stop> {
         let resident =
             self.process().and_then(|worker| memory::resident_bytes(&worker)).ok_or_else(|| self.unreadable())?;
