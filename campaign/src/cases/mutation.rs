@@ -4,7 +4,7 @@ use std::fs;
 
 use lma_fuzz::minimum;
 use lma_replayer::candidate::Variant;
-use lma_replayer::{Options, Replayer, Status, Verdict};
+use lma_replayer::{Candidate, Options, Replayer, Status, Verdict};
 use lmatrace::Trace;
 
 use super::{Runner, Task, mutants};
@@ -32,7 +32,9 @@ impl Runner<'_> {
         let code = sources.editable(&scratch.path().canonicalize()?)?;
         files::write(&task.folder.join("build.log"), lma_fuzz::secrets::redact(&code.log, &self.candidate().env))?;
         let (library, original) = (&code.library, fs::read(&code.library)?);
-        let replayer = || self.replayer_for(self.candidate().with_build(library.clone(), Variant::Plain));
+        // The unchanged sources must pass first, so a mutant's failure cannot be put down to a wrong guess at the interface.
+        let built = Candidate { is_guessed: false, ..self.candidate().with_build(library.clone(), Variant::Plain) };
+        let replayer = || self.replayer_for(built.clone());
         let options = &self.run.manifest.options;
         let patient = Options { timeout: options.timeout * SLOWDOWN, ..options.clone() };
         let mut suite = self.passing_traces(&replayer())?;
