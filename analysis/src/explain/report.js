@@ -256,7 +256,8 @@ function drawFlame() {
       --split: ${(100 * call.live) / (size(call) || 1)}%`;
     button.classList.toggle("outer", isOuter);
     button.classList.toggle("match", Boolean(matches?.[call.text]));
-    button.onfocus = button.onpointerenter = () => (byId("flame-detail").textContent = describe(call));
+    // Not on entering: a key that scrolls the page also brings another box under a pointer at rest.
+    button.onfocus = button.onpointermove = () => (byId("flame-detail").textContent = describe(call));
     button.onclick = () => {
       zoomPath = [];
       for (let it = call; it.caller; it = it.caller) zoomPath.unshift(it.text);
