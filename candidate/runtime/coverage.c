@@ -86,17 +86,17 @@ void lma_coverage_start(uint8_t *counters, uint64_t *bits, uintptr_t library_bas
             reach((early[slot] - (uint32_t)code_base) / 4);
 }
 
-static void add(const uint8_t *counters, size_t length, size_t offset)
+static void add(uint8_t *counters, size_t length, size_t offset)
 {
     static const uint8_t zeros[256];
     for (size_t index = 0; index < length; index++)
         if (index % sizeof zeros == 0 && length - index >= sizeof zeros && !memcmp(counters + index, zeros, sizeof zeros))
             index += sizeof zeros - 1;
         else if (counters[index])
-            map[(offset + index) % MAP_BYTES] = counters[index], reach(offset + index);
+            map[(offset + index) % MAP_BYTES] |= counters[index], counters[index] = 0, reach(offset + index);
 }
 
-/* Takes in the counters that the library keeps by itself. */
+/* Takes in the counters that the library keeps by itself, and clears them. */
 void lma_coverage_collect(void)
 {
     for (size_t index = 0, offset = 0; index < module_count; offset += modules[index].end - modules[index].start, index++)

@@ -125,6 +125,7 @@ impl Contract {
     }
 
     /// What a generator may put in a trace in place of this event, if anything.
+    #[inline]
     pub fn fit(&self, mut op: Op) -> Option<Op> {
         match &mut op {
             Op::Alloc { size, align, via: Entry::AlignedAlloc, .. } if self.aligned_any_size == Some(false) => {

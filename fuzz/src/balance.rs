@@ -18,11 +18,18 @@ const SLACK: Duration = Duration::from_millis(3);
 /// The most inputs skipped in a row, since the engine may rarely offer the kind that is behind.
 const MOST_SKIPS: u32 = 200;
 
+/// Most of what an engine chooses is passed over, after a trace has been generated for it. So it chooses about this often.
+#[cfg(any(test, feature = "libfuzzer"))]
+const CHOICE_INTERVAL: Duration = Duration::from_millis(3);
+const TURN: Duration = Duration::from_millis(12);
+
 const SLOWLY_GENERATED_EVENTS: usize = 2000;
 
 pub const LONG_EVENTS: usize = 12_000;
 /// Races at a first call or a thread's start have one chance a run, so they need many short runs.
 const BRIEF_EVENTS: usize = 120;
+/// A bug that needs one size or alignment is found soonest by trying many of them, a few calls each.
+const FEW_EVENTS: usize = 40;
 /// A collector's heap is walked after each step, so its traces are costly much sooner.
 const LONG_GRAPH_EVENTS: usize = 400;
 /// More threads at once than any shape but a crowd starts.
@@ -34,6 +41,9 @@ const EVENT_NANOS: u64 = 200;
 const SWITCH_NANOS: u64 = 2000;
 const PAGE_NANOS: u64 = 1000;
 const LOW_NANOS: u64 = 300_000;
+/// A block with such an alignment mostly gets a mapping of its own, which costs as much as so many pages.
+const MAPPED_ALIGN: u64 = 1 << 20;
+const PAGES_OF_A_MAPPING: u64 = 30;
 const PAGE: u64 = lma_sys::PAGE as u64;
 
 #[derive(Clone, Copy, Debug, EnumCount, EnumIter)]
@@ -53,6 +63,12 @@ enum Class {
     Crowds,
     LargeHeaps,
     Releases,
+    /// These run on a heap that other traces have used.
+    Aged,
+    BriefAged,
+    AgedThreads,
+    /// These run on the candidate as it is, which gives no coverage but makes calls several times as fast.
+    PlainLong,
 }
 
 impl Class {
@@ -94,15 +110,16 @@ impl Class {
 
     fn share(self, is_controlled: bool) -> u32 {
         match self {
-            Class::Plain if is_controlled => 15,
-            Class::Plain => 20,
-            Class::Long => 9,
+            Class::Plain if is_controlled => 10,
+            Class::Plain => 15,
+            Class::Long => 4,
+            Class::PlainLong => 16,
             Class::Cycles => 9,
             Class::ThreadedCycles => 12,
             Class::Faults => 10,
             Class::Sweeps => 3,
-            Class::Threads if is_controlled => 6,
-            Class::Threads => 30,
+            Class::Threads if is_controlled => 3,
+            Class::Threads => 16,
             Class::BriefThreads if is_controlled => 1,
             Class::BriefThreads => 4,
             Class::Controlled => 14,
@@ -112,6 +129,10 @@ impl Class {
             Class::Crowds => 7,
             Class::LargeHeaps => 4,
             Class::Releases => 10,
+            Class::Aged => 10,
+            Class::BriefAged => 22,
+            Class::AgedThreads if is_controlled => 8,
+            Class::AgedThreads => 16,
         }
     }
 }
@@ -130,6 +151,7 @@ impl Cost {
         let is_switching = matches!(trace.header.concurrency, Concurrency::Controlled | Concurrency::Serial);
         let for_events = trace.events.len() as u64 * if is_switching { SWITCH_NANOS } else { EVENT_NANOS };
         let touched = |op: Op| match (op, op.size().filter(|&size| size >= PAGE && !op.failed())) {
+            _ if op.align() >= Some(MAPPED_ALIGN) => PAGES_OF_A_MAPPING,
             (_, None) => 0,
             (Op::Calloc { .. } | Op::Realloc { .. }, Some(size)) => size / PAGE,
             // The checks touch a page at each doubling.
@@ -146,9 +168,9 @@ impl Cost {
 
     fn share(self) -> u32 {
         match self {
-            Cost::Low => 7,
-            Cost::Medium => 9,
-            Cost::MostlyPages => 4,
+            Cost::Low => 11,
+            Cost::Medium => 6,
+            Cost::MostlyPages => 3,
         }
     }
 }
@@ -162,6 +184,32 @@ impl Account {
 
     pub fn of(trace: &Trace) -> Self {
         Self(Class::of(trace), Cost::of(trace))
+    }
+
+    /// The account for running the trace in a quicker way, if there is one for its kind.
+    pub fn quicker(self, trace: &Trace) -> Option<Self> {
+        let class = match self.0 {
+            _ if trace.header.profile == Profile::Collector => return None,
+            Class::Plain if trace.events.len() <= FEW_EVENTS => Class::BriefAged,
+            Class::Plain => Class::Aged,
+            Class::Threads | Class::BriefThreads => Class::AgedThreads,
+            Class::Long => Class::PlainLong,
+            _ => return None,
+        };
+        Some(Self(class, self.1))
+    }
+
+    pub fn is_aged(self) -> bool {
+        matches!(self.0, Class::Aged | Class::BriefAged | Class::AgedThreads)
+    }
+
+    /// Whether such traces are after bugs that light checks find as well as thorough ones.
+    pub fn is_for_speed(self) -> bool {
+        matches!(self.0, Class::PlainLong | Class::Contention) || self.is_aged() && matches!(self.1, Cost::Low)
+    }
+
+    pub fn has_coverage(self) -> bool {
+        !matches!(self.0, Class::PlainLong)
     }
 }
 
@@ -197,6 +245,10 @@ pub struct Balance {
     /// By [`recipe::kind`]: the account of the latest such input, if its trace took long to generate.
     long_ones: HashMap<[u8; 2], Account>,
     skips: u32,
+    /// The class and the cost that are wanted, and for how much longer. Each kind of trace has a worker of its own, which
+    /// runs far slower until it is in the processor's caches.
+    turn: ([usize; 2], Duration),
+    latest_time: Duration,
 }
 
 impl Balance {
@@ -207,6 +259,8 @@ impl Balance {
             examples: vec![Default::default(); Class::COUNT],
             long_ones: HashMap::default(),
             skips: 0,
+            turn: Default::default(),
+            latest_time: Duration::ZERO,
         }
     }
 
@@ -239,17 +293,29 @@ impl Balance {
         self.count_skip(self.is_ahead(account))
     }
 
-    /// A recent input of the kind that is furthest behind. Offering more like it saves generating traces in vain.
+    /// A recent input of the kind whose turn it is. Offering more like it saves generating traces in vain. For a
+    /// `fraction` that is low enough it gives none, and the engine chooses.
     #[cfg(any(test, feature = "libfuzzer"))]
-    pub fn wanted(&self) -> Option<&[u8]> {
-        let progress = |&(_, share, spent): &(usize, u32, Duration)| spent / share;
-        let (class, ..) = self.classes.in_play().filter(|it| it.0 != Class::Sweeps as usize).min_by_key(progress)?;
-        Some(&self.examples[class][self.costs[class].in_play().min_by_key(progress)?.0])
+    pub fn wanted(&self, fraction: f64) -> Option<&[u8]> {
+        let [class, cost] = self.turn.0;
+        let is_engines = fraction < self.latest_time.div_duration_f64(CHOICE_INTERVAL).clamp(0.02, 0.6);
+        Some(&self.examples[class][cost][..]).filter(|example| !example.is_empty() && !is_engines)
     }
 
     pub fn charge(&mut self, Account(class, cost): Account, time: Duration) {
         self.classes.0[class as usize].1 += time;
         self.costs[class as usize].0[cost as usize].1 += time;
+        (self.turn.1, self.latest_time) = (self.turn.1.saturating_sub(time), time);
+        let [class, cost] = self.turn.0;
+        if self.turn.1.is_zero() || self.classes.is_ahead(class) || self.costs[class].is_ahead(cost) {
+            self.turn = (self.furthest_behind().unwrap_or_default(), TURN);
+        }
+    }
+
+    fn furthest_behind(&self) -> Option<[usize; 2]> {
+        let progress = |&(_, share, spent): &(usize, u32, Duration)| spent / share;
+        let (class, ..) = self.classes.in_play().filter(|it| it.0 != Class::Sweeps as usize).min_by_key(progress)?;
+        Some([class, self.costs[class].in_play().min_by_key(progress)?.0])
     }
 }
 
@@ -272,17 +338,17 @@ mod tests {
     #[test]
     fn a_costly_kind_gets_its_share_and_no_more() {
         let plain = Account(Class::Plain, Cost::Low);
-        assert!((ratio(plain, Account(Class::Cycles, Cost::Low)) - 9.0 / 20.0).abs() < 0.02);
-        assert!((ratio(plain, Account(Class::Plain, Cost::MostlyPages)) - 4.0 / 7.0).abs() < 0.02);
+        assert!((ratio(plain, Account(Class::Cycles, Cost::Low)) - 9.0 / 15.0).abs() < 0.02);
+        assert!((ratio(plain, Account(Class::Plain, Cost::MostlyPages)) - 3.0 / 11.0).abs() < 0.02);
     }
 
     #[test]
     fn the_kind_that_is_behind_is_wanted() {
         let mut balance = Balance::new(false);
-        for (cost, input, millis) in [(Cost::Low, [1; 16], 9), (Cost::Medium, [2; 16], 5)] {
+        for (cost, input, millis) in [(Cost::Low, [1; 16], 90), (Cost::Medium, [2; 16], 15)] {
             balance.skips(Account(Class::Plain, cost), &input, 0);
             balance.charge(Account(Class::Plain, cost), Duration::from_millis(millis));
         }
-        assert_eq!(balance.wanted(), Some(&[2; 16][..]));
+        assert_eq!(balance.wanted(0.9), Some(&[2; 16][..]));
     }
 }

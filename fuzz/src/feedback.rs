@@ -10,8 +10,12 @@ use lmatrace::{Op, Trace};
 
 const BEHAVIOUR_BYTES: usize = 1 << 12;
 const PAIR_BYTES: usize = 1 << 13;
+/// Watching a call takes about as long as making it, and the later ones of a long trace rarely show anything new.
+const WATCHED_CALLS: usize = 2048;
 /// The candidate's own coverage, where it has any, then its behaviour, and then pairs of conflicting accesses.
-pub const COUNTERS: usize = COVERAGE_BYTES + BEHAVIOUR_BYTES + PAIR_BYTES;
+const COUNTERS: usize = COVERAGE_BYTES + BEHAVIOUR_BYTES + PAIR_BYTES;
+#[cfg(feature = "libfuzzer")]
+pub const FEATURES: usize = COUNTERS * 8;
 
 /// Where a block lies, which tells much of the path that the candidate took.
 #[derive(Clone, Copy)]
@@ -27,9 +31,46 @@ enum Placement {
     Far,
 }
 
-pub fn record(trace: &Trace, run: &Observed, counters: &mut [u8]) {
-    let (coverage, behaviour) = counters.split_at_mut(COVERAGE_BYTES);
-    coverage[..run.coverage.len()].copy_from_slice(&run.coverage);
+pub struct Counters(pub Vec<u8>);
+
+impl Counters {
+    /// Takes the run's coverage.
+    pub fn of(trace: &Trace, run: &mut Observed) -> Self {
+        let mut counters = std::mem::take(&mut run.coverage);
+        counters.resize(COUNTERS, 0);
+        record_behaviour(trace, run, &mut counters[COVERAGE_BYTES..]);
+        Self(counters)
+    }
+
+    /// Each pair has the instructions at which two threads used one word in turn, and at least one of them wrote it.
+    pub fn add_conflicts(&mut self, pairs: impl Iterator<Item = [u32; 2]>) {
+        let counters = &mut self.0[COUNTERS - PAIR_BYTES..];
+        pairs.for_each(|pair| counters[FixedState::default().hash_one(pair) as usize % PAIR_BYTES] = 1);
+    }
+
+    /// Each counter that is not 0, with one of the eight ranges of counts that libFuzzer tells apart.
+    pub fn features(&self) -> impl Iterator<Item = usize> {
+        let words = self.0.as_chunks::<8>().0.iter().map(|counts| u64::from_le_bytes(*counts)).enumerate();
+        let indices = words.filter(|it| it.1 != 0).flat_map(|(word, bits)| {
+            let byte = |bits: u64| bits.trailing_zeros() as usize / 8;
+            let rests = std::iter::successors(Some(bits), move |&bits| {
+                Some(bits & !(0xff << (8 * byte(bits)))).filter(|&it| it != 0)
+            });
+            rests.map(move |bits| word * 8 + byte(bits))
+        });
+        indices.map(|index| {
+            let count = self.0[index];
+            let range = match count {
+                ..4 => count - 1,
+                128.. => 7,
+                _ => count.min(32).ilog2() as u8 + 1,
+            };
+            index * 8 + usize::from(range)
+        })
+    }
+}
+
+fn record_behaviour(trace: &Trace, run: &Observed, behaviour: &mut [u8]) {
     // Counts only in two steps, or the corpus would fill with inputs that are merely longer.
     let mut counts = [0u32; BEHAVIOUR_BYTES];
     let mut count = |feature: usize| counts[feature % BEHAVIOUR_BYTES] += 1;
@@ -37,7 +78,7 @@ pub fn record(trace: &Trace, run: &Observed, counters: &mut [u8]) {
     let (mut live, mut freed) = (HashMap::default(), HashMap::default());
     let (mut latest_freed, mut latest_end) = (0, 0u64);
     let mut previous = 0;
-    for call in &run.observations {
+    for call in run.observations.iter().take(WATCHED_CALLS) {
         if let Op::Graph(op) = call.op {
             // What came of a collector's step, or of an edit, after what kind of step.
             let kind = if let GraphOp::Collect { work, .. } = op { 18 + work as usize } else { op.pack().verb.into() };
@@ -79,46 +120,4 @@ pub fn record(trace: &Trace, run: &Observed, counters: &mut [u8]) {
         }
     }
     behaviour.iter_mut().zip(counts).for_each(|(counter, count)| *counter = u8::from(count > 0) + u8::from(count > 64));
-}
-
-/// Each pair has the instructions at which two threads used one word in turn, and at least one of them wrote it.
-pub fn record_conflicts(pairs: impl Iterator<Item = [u32; 2]>, counters: &mut [u8]) {
-    let counters = &mut counters[COUNTERS - PAIR_BYTES..];
-    pairs.for_each(|pair| counters[FixedState::default().hash_one(pair) as usize % PAIR_BYTES] = 1);
-}
-
-/// For each counter, the ranges of counts that it has had. They are the ranges that libFuzzer tells apart.
-#[cfg(feature = "libfuzzer")]
-pub struct Seen(Vec<u8>);
-
-#[cfg(feature = "libfuzzer")]
-impl Seen {
-    pub fn new() -> Self {
-        Self(vec![0; COUNTERS])
-    }
-
-    /// Says whether any counter is in a range that it has not been in before.
-    pub fn add(&mut self, counters: &[u8]) -> bool {
-        let mut is_new = false;
-        for (counts, seen) in counters.as_chunks::<8>().0.iter().zip(self.0.as_chunks_mut::<8>().0) {
-            let mut left = u64::from_le_bytes(*counts);
-            while left != 0 {
-                let index = left.trailing_zeros() as usize / 8;
-                let range = match counts[index] {
-                    count @ ..4 => count - 1,
-                    128.. => 7,
-                    count => count.min(32).ilog2() as u8 + 1,
-                };
-                is_new |= seen[index] & 1 << range == 0;
-                seen[index] |= 1 << range;
-                left &= !(0xff << (8 * index));
-            }
-        }
-        is_new
-    }
-}
-
-/// The features that an engine would see: each counter with its order of magnitude.
-pub fn features(counters: &[u8]) -> impl Iterator<Item = usize> {
-    counters.iter().enumerate().filter_map(|(index, count)| Some(index * 8 + count.checked_ilog2()? as usize))
 }

@@ -4,10 +4,12 @@
 //! on a fresh heap. Engines run in processes of their own and pass failures to the [`session`], which confirms,
 //! reduces and reports them.
 
+mod aged;
 mod aim;
 mod balance;
 mod cause;
 mod conditions;
+mod config;
 mod confirm;
 mod constants;
 pub mod coverage;
@@ -18,6 +20,7 @@ mod generate;
 mod interleave;
 pub mod minimum;
 pub mod misuse;
+mod note;
 mod prune;
 mod recipe;
 mod reduce;

@@ -4,8 +4,8 @@ use foldhash::HashSet;
 use lma_corpus::Corpus;
 use lma_replayer::{Candidate, Options};
 
-use crate::feedback;
-use crate::search::{Config, Search};
+use crate::config::Config;
+use crate::search::Search;
 
 #[derive(Debug, serde::Serialize)]
 pub struct Pruned {
@@ -23,9 +23,8 @@ pub fn prune(corpus: &Corpus, candidate: Candidate, options: Options, on_input: 
     let paths = corpus.input_paths()?;
     let mut inputs = Vec::new();
     for path in &paths {
-        let mut counters = vec![0; feedback::COUNTERS];
-        search.test(&std::fs::read(path)?, &mut counters)?;
-        inputs.push((path, feedback::features(&counters).collect::<Vec<_>>()));
+        let counters = search.test(&std::fs::read(path)?)?;
+        inputs.push((path, counters.map(|counters| counters.features().collect::<Vec<_>>()).unwrap_or_default()));
         on_input();
     }
     anyhow::ensure!(

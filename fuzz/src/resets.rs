@@ -10,7 +10,7 @@ use crate::balance::Cost;
 use crate::confirm::is_racy;
 
 /// One part in so many of the time for traces that could do without goes to fresh processes all the same.
-const FRESH_ONE_IN: u32 = 10;
+const FRESH_ONE_IN: u32 = 25;
 /// A failure can depend on addresses or on the clock, so a few disagreements do not show that resetting is at fault.
 const TOLERATED_FALSE_FAILURES: u64 = 8;
 const RUNS_FOR_A_FALSE_FAILURE: u64 = 100;
@@ -37,6 +37,11 @@ struct Record {
 impl Resets {
     pub fn new(replayer: &Replayer) -> Self {
         Self { replayers: std::array::from_fn(|_| replayer.ignoring(&[])), record: Record::default() }
+    }
+
+    /// Whether a worker that has been reset can be trusted with the trace.
+    pub fn suits(&self, replayer: &Replayer, trace: &Trace) -> bool {
+        self.record.is_trusted() && replayer.can_reset(trace)
     }
 
     /// Runs a trace that [`Replayer::can_reset`]. A failure that `is_news` has shown in a fresh process, unless the trace's
@@ -107,12 +112,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn fresh_processes_keep_a_tenth_of_the_time() {
+    fn fresh_processes_keep_their_share_of_the_time() {
         let mut resets = Record::default();
         for _ in 0..10_000 {
             let is_due = resets.is_due();
             resets.charge(is_due, Duration::from_micros(if is_due { 100 } else { 2000 }));
         }
-        assert!((resets.reset_time.div_duration_f64(resets.fresh_time) - 9.0).abs() < 0.3);
+        assert!((resets.reset_time.div_duration_f64(resets.fresh_time) - 24.0).abs() < 0.8);
     }
 }

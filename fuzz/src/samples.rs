@@ -4,9 +4,9 @@ use lma_corpus::Corpus;
 use lma_replayer::{Candidate, Options};
 use lmatrace::Trace;
 
+use crate::config::Config;
 use crate::generate::Generator;
 use crate::recipe::{self, Recipe};
-use crate::search::Config;
 
 pub struct Samples(Generator);
 

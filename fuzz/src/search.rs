@@ -9,28 +9,27 @@ use anyhow::Context;
 use fastrand::Rng;
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
-use lma_corpus::{Category, Corpus};
-use lma_replayer::candidate::{Description, Variant};
-use lma_replayer::{
-    Candidate, Contract, Exploration, Finding, Kind, Observed, Options, Reached, Replayer, Signature, Status,
-};
-use lmatrace::{Concurrency, Op, Reader, Trace};
-use serde::{Deserialize, Serialize};
+use lma_replayer::candidate::Variant;
+use lma_replayer::{Candidate, Exploration, Finding, Kind, Observed, Options, Reached, Replayer, Signature, Status};
+use lmatrace::{Concurrency, Op, Trace};
 
+use crate::aged::{self, AgedHeap};
 use crate::aim::{StaleReads, Targets, Tries};
 use crate::balance::{Account, Balance, Cost, LONG_EVENTS};
-use crate::confirm::LIGHT_BYTES;
-use crate::generate::{Functions, Generator, Scope};
+use crate::config::Config;
+use crate::confirm::{LIGHT_BYTES, is_racy};
+use crate::explore;
+use crate::feedback::Counters;
+use crate::generate::Generator;
+use crate::note::{Counts, Note};
 use crate::recipe::Recipe;
 use crate::resets::Resets;
-use crate::size_classes::SizeClasses;
 use crate::triage::is_costlier;
 use crate::vary::Vary;
-use crate::{explore, feedback};
 
-/// How much of each block is checked in full in one trace of eight.
+/// How much of each block is checked in full in one trace of eight, and in those that are run for speed.
 const THOROUGH_BYTES: u64 = 64 << 10;
-const SPLICE_CALLS: usize = 200_000;
+const SPARSE_BYTES: u64 = 512;
 /// A sweep replays its trace some fifty times, so only traces this quick get one.
 const SWEPT_WITHIN: Duration = Duration::from_millis(15);
 const SWEEP_TIME: Duration = Duration::from_millis(400);
@@ -43,71 +42,6 @@ const LEAST_AIMED: u32 = 3;
 const MOST_AIMED: u32 = 10;
 /// A note has to fit into one datagram.
 const PLACES_IN_A_NOTE: usize = 2000;
-
-/// All that an engine's process needs to know.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Config {
-    /// The candidate, and the one that it is run against.
-    pub candidates: Vec<Candidate>,
-    pub options: Options,
-    pub size_classes: SizeClasses,
-    pub scope: Scope,
-    /// Whether the controlled scheduler sees all that orders the first candidate's threads, so that it can make reads stale.
-    pub has_weak_memory: bool,
-    pub corpus: PathBuf,
-    /// Holds the session's socket and the traces on their way to it.
-    pub scratch: PathBuf,
-}
-
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Counts {
-    /// Traces that ran to a verdict, and their calls.
-    pub traces: u64,
-    pub calls: u64,
-    pub threaded_traces: u64,
-    pub controlled_traces: u64,
-    /// Those that ran in a worker that had been reset, and not in a fresh process.
-    pub reset_traces: u64,
-    pub faults_fired: u64,
-    /// Traces that ended with no verdict, such as at the limit on memory.
-    pub inconclusive: u64,
-}
-
-impl std::ops::Add for Counts {
-    type Output = Self;
-
-    fn add(self, more: Self) -> Self {
-        Self {
-            traces: self.traces + more.traces,
-            calls: self.calls + more.calls,
-            threaded_traces: self.threaded_traces + more.threaded_traces,
-            controlled_traces: self.controlled_traces + more.controlled_traces,
-            reset_traces: self.reset_traces + more.reset_traces,
-            faults_fired: self.faults_fired + more.faults_fired,
-            inconclusive: self.inconclusive + more.inconclusive,
-        }
-    }
-}
-
-/// From an engine to its session.
-#[derive(Serialize, Deserialize)]
-pub enum Note {
-    /// The counts since the previous note, and the reason of the latest inconclusive trace.
-    Progress(Counts, Option<String>),
-    /// The places in the first candidate that this engine has not told of before.
-    Reached(Vec<Reached>),
-    /// `side` is an index into the candidates.
-    Failure {
-        side: usize,
-        signature: Signature,
-        ignored: Vec<Signature>,
-        trace: PathBuf,
-    },
-    Cost {
-        side: usize,
-        trace: PathBuf,
-    },
-}
 
 struct Occurrences {
     times: u32,
@@ -131,6 +65,8 @@ struct Side {
     /// The highest ratio so far of this candidate's peak memory to the other's.
     worst_cost: u64,
     resets: Resets,
+    /// The candidate as it is.
+    plain: (Replayer, Resets),
 }
 
 pub struct Search {
@@ -138,7 +74,10 @@ pub struct Search {
     sides: Vec<Side>,
     balance: Balance,
     /// That of the current input.
-    cost: Cost,
+    account: Account,
+    /// By how their threads run, whether they have any, and whether their traces are cheap. A heap's purges take longer
+    /// the more of its pages have been used.
+    aged_heaps: HashMap<(Concurrency, bool, bool), AgedHeap>,
     tries: Tries,
     stale_reads: Option<StaleReads>,
     vary: Vary,
@@ -152,34 +91,6 @@ pub struct Search {
     notes: u64,
 }
 
-impl Config {
-    pub fn new(candidates: Vec<Candidate>, options: Options, corpus: &Corpus, scratch: PathBuf) -> Self {
-        let size_classes = SizeClasses::learn(&Replayer::new(
-            candidates[0].clone(),
-            Options { whole: LIGHT_BYTES, ..options.clone() },
-        ));
-        let controlled = candidates.iter().all(Candidate::is_controllable);
-        let scope = Scope { threads: true, faults: true, controlled };
-        Self { candidates, options, size_classes, scope, has_weak_memory: false, corpus: corpus.root().into(), scratch }
-    }
-
-    pub fn generator(&self) -> anyhow::Result<Generator> {
-        let contract = self.candidates.iter().map(|candidate| candidate.contract.clone()).reduce(Contract::common_with);
-        let descriptions = self.candidates.iter().map(|candidate| candidate.description.clone());
-        Ok(Generator {
-            functions: Functions::new(descriptions.reduce(Description::common_with).unwrap_or_default()),
-            contract: contract.context("there is no candidate")?,
-            size_classes: self.size_classes.clone(),
-            scope: self.scope,
-            splices: splices(&Corpus::at(&self.corpus))?,
-        })
-    }
-
-    pub fn socket(&self) -> PathBuf {
-        self.scratch.join("socket")
-    }
-}
-
 impl Search {
     /// Without a `session` to tell, failures are only passed over.
     pub fn new(config: &Config, session: Option<UnixDatagram>) -> anyhow::Result<Self> {
@@ -188,13 +99,16 @@ impl Search {
                 candidate.variant(Variant::Coverage).filter(|_| candidate.detector.is_none()).transpose()?;
             let replayer = Replayer::new(instrumented.unwrap_or_else(|| candidate.clone()), config.options.clone());
             let resets = Resets::new(&replayer);
-            anyhow::Ok(Side { replayer, seen: HashMap::default(), ignored: Vec::new(), worst_cost: 0, resets })
+            let plain = Replayer::new(candidate.clone(), config.options.clone());
+            let plain = (plain.ignoring(&[]), Resets::new(&plain));
+            anyhow::Ok(Side { replayer, seen: HashMap::default(), ignored: Vec::new(), worst_cost: 0, resets, plain })
         };
         Ok(Self {
             generator: config.generator()?,
             sides: config.candidates.iter().map(side).collect::<Result<_, _>>()?,
             balance: Balance::new(config.scope.controlled),
-            cost: Cost::Low,
+            account: Account::SWEEPS,
+            aged_heaps: HashMap::default(),
             tries: Tries::default(),
             stale_reads: config.has_weak_memory.then(StaleReads::default),
             vary: Vary::new(config.candidates[0].vary.clone()),
@@ -209,21 +123,94 @@ impl Search {
         })
     }
 
-    /// Fills `counters` only for a trace that passes, so that an engine's corpus stays clear of known failures.
-    pub fn test(&mut self, input: &[u8], counters: &mut [u8]) -> anyhow::Result<()> {
-        if self.session.is_some() && self.balance.skips_unseen(input) {
-            return Ok(());
+    /// Gives counters only for a trace that passes, so that an engine's corpus stays clear of known failures.
+    pub fn test(&mut self, input: &[u8]) -> anyhow::Result<Option<Counters>> {
+        let is_searching = self.session.is_some();
+        if is_searching && self.balance.skips_unseen(input) {
+            return Ok(None);
         }
         let rng = &mut Rng::with_seed(FixedState::default().hash_one(input));
         let mut trace = self.generator.generate(&Recipe::decode(input));
-        let (account, start) = (Account::of(&trace), Instant::now());
-        if self.session.is_some() && (trace.events.is_empty() || self.balance.skips(account, input, trace.events.len()))
+        let fresh = Account::of(&trace);
+        // Two candidates are compared trace by trace.
+        let may_be_quicker = is_searching && self.sides.len() == 1;
+        let is_due = |&account: &Account| {
+            may_be_quicker && !self.balance.is_ahead(account) && (!account.is_aged() || aged::can_continue(&trace))
+        };
+        let account = fresh.quicker(&trace).filter(is_due).unwrap_or(fresh);
+        if is_searching
+            && (!trace.ops().any(|op| op.is_call()) || self.balance.skips(account, input, trace.events.len()))
         {
-            return Ok(());
+            return Ok(None);
         }
-        self.cost = account.1;
+        self.account = account;
         trace.header.env = self.vary.next(rng);
-        let exploration = first_exploration(&trace, rng);
+        let counters = match account.is_aged() {
+            true => self.continue_with(&trace, rng)?,
+            false => self.start_afresh(trace, rng)?,
+        };
+        // The inputs that were passed over while this one was awaited count too.
+        self.balance.charge(account, self.charged_at.elapsed());
+        if self.reported_at.elapsed() > Duration::from_millis(100) {
+            self.report_progress()?;
+        }
+        self.charged_at = Instant::now();
+        Ok(counters)
+    }
+
+    fn report_progress(&mut self) -> anyhow::Result<()> {
+        let note = Note::Progress(std::mem::take(&mut self.counts), self.trouble.take());
+        self.tell(&note)?;
+        let Side { replayer, resets, .. } = &self.sides[0];
+        let reached = resets.replayers.iter().chain([replayer]).flat_map(Replayer::reached);
+        let new: Vec<_> = reached.filter(|&place| self.reached.insert(place)).collect();
+        new.chunks(PLACES_IN_A_NOTE).try_for_each(|places| self.tell(&Note::Reached(places.into())))?;
+        self.reported_at = Instant::now();
+        Ok(())
+    }
+
+    /// Runs the trace on the first candidate, on a heap that others have used.
+    fn continue_with(&mut self, trace: &Trace, rng: &mut Rng) -> anyhow::Result<Option<Counters>> {
+        let key = (trace.header.concurrency, is_threaded(trace), matches!(self.account.1, Cost::Low));
+        let new = |search: &Self| {
+            let resets = search.sides[0].resets.suits(&search.sides[0].replayer, trace);
+            AgedHeap::new(&trace.header, Options { deadline: None, resets, ..search.options(0, trace, None) })
+        };
+        let mut heap = self.aged_heaps.remove(&key).unwrap_or_else(|| new(self));
+        if heap.history().header.env != trace.header.env {
+            let last = heap.close(&self.sides[0].replayer, Observed::default())?;
+            self.pass_on_history(heap.history(), &last)?;
+            heap = new(self);
+        }
+        self.counts.continued_traces += u64::from(heap.is_open());
+        let mut run = heap.observe(&self.sides[0].replayer, trace, rng)?;
+        self.count(trace, &run);
+        if let Some(finding) = &run.verdict.finding {
+            // Most failures need no history, and are far quicker to reduce without it.
+            let alone = self.run(0, trace, None)?.verdict.finding;
+            if alone.is_none_or(|alone| alone.signature != finding.signature) {
+                self.pass_on_history(heap.history(), &run)?;
+            }
+            return Ok(None);
+        }
+        self.aged_heaps.extend(heap.is_open().then_some((key, heap)));
+        Ok(Some(Counters::of(trace, &mut run)))
+    }
+
+    /// A failure that repeats is first run again as a whole, like any other that followed a reset.
+    fn pass_on_history(&mut self, history: &Trace, run: &Observed) -> anyhow::Result<()> {
+        let Some(finding) = &run.verdict.finding else { return Ok(()) };
+        match self.sides[0].seen.get(&finding.signature).is_none_or(|seen| seen.wants_sample(finding))
+            && !is_racy(history)
+        {
+            true => self.run(0, history, None).map(drop),
+            false => self.pass_on(0, history, run),
+        }
+    }
+
+    /// Runs the trace on a new heap of each candidate, and then under other schedules and faults.
+    fn start_afresh(&mut self, mut trace: Trace, rng: &mut Rng) -> anyhow::Result<Option<Counters>> {
+        let (start, exploration) = (Instant::now(), first_exploration(&trace, rng));
         let mut run = self.run(0, &trace, exploration.clone())?;
         // A fatal bug that is known and shallow would end most traces. Try again without the call that set it off.
         for _ in 0..2 {
@@ -233,13 +220,10 @@ impl Search {
             }
             run = self.run(0, &trace, exploration.clone())?;
         }
-        if run.verdict.finding.is_none() {
-            feedback::record(&trace, &run, counters);
-        }
-
-        if matches!(exploration, Some(Exploration::LogAccesses)) && run.verdict.finding.is_none() {
+        let mut counters = run.verdict.finding.is_none().then(|| Counters::of(&trace, &mut run));
+        if let Some(counters) = counters.as_mut().filter(|_| matches!(exploration, Some(Exploration::LogAccesses))) {
             let targets = Targets::new(&trace, &run.accesses);
-            feedback::record_conflicts(targets.pairs(), counters);
+            counters.add_conflicts(targets.pairs());
             self.preempt(&trace, &targets, run.points(), rng)?;
             self.read_stale_values(&trace, rng)?;
         }
@@ -255,8 +239,6 @@ impl Search {
             }
         }
         let took = start.elapsed();
-        // The inputs that were passed over while this one was awaited count too.
-        self.balance.charge(account, self.charged_at.elapsed());
         if run.verdict.faults_fired > 0
             && took < SWEPT_WITHIN
             && self.session.is_some()
@@ -264,25 +246,17 @@ impl Search {
         {
             let mut fires = |trace: &Trace| anyhow::Ok(self.run(0, trace, None)?.verdict.faults_fired > 0);
             explore::sweep_faults(&trace, 8, |trace| (start.elapsed() < SWEEP_TIME).then(|| fires(trace)).transpose())?;
-            self.balance.charge(Account::SWEEPS, start.elapsed() - took);
+            let swept_for = start.elapsed() - took;
+            self.balance.charge(Account::SWEEPS, swept_for);
+            self.charged_at += swept_for;
         }
-        if self.reported_at.elapsed() > Duration::from_millis(100) {
-            let note = Note::Progress(std::mem::take(&mut self.counts), self.trouble.take());
-            self.tell(&note)?;
-            let Side { replayer, resets, .. } = &self.sides[0];
-            let reached = resets.replayers.iter().chain([replayer]).flat_map(Replayer::reached);
-            let new: Vec<_> = reached.filter(|&place| self.reached.insert(place)).collect();
-            new.chunks(PLACES_IN_A_NOTE).try_for_each(|places| self.tell(&Note::Reached(places.into())))?;
-            self.reported_at = Instant::now();
-        }
-        self.charged_at = Instant::now();
-        Ok(())
+        Ok(counters)
     }
 
     /// An input like those that would be run now, and not passed over.
     #[cfg(feature = "libfuzzer")]
-    pub fn wanted(&self) -> Option<&[u8]> {
-        self.balance.wanted()
+    pub fn wanted(&self, rng: &mut Rng) -> Option<&[u8]> {
+        self.balance.wanted(rng.f64())
     }
 
     /// The build of the first candidate that it runs.
@@ -332,16 +306,15 @@ impl Search {
         Ok(())
     }
 
-    fn run(&mut self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> anyhow::Result<Observed> {
-        // Peaks of memory are compared between two candidates, and those of a worker that was reset mean nothing.
-        // Outside a search, an input must show the same features whichever ran before it.
-        let may_reset = (self.sides.len() == 1 || exploration.is_some()) && self.session.is_some();
-        let Side { replayer, seen, ignored, resets, .. } = &mut self.sides[side];
+    fn options(&self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> Options {
+        let Side { replayer, seen, ignored, .. } = &self.sides[side];
         // Proof of a leak takes seconds, so that is left to triage. A known hang need not cost the whole timeout.
         let has_cycle = trace.ops().any(|op| matches!(op, Op::Snapshot));
         let is_quick = has_cycle || seen.keys().any(|signature| signature.kind == Kind::Hang);
         let whole = match replayer.options().whole {
             Options::EVERY_BYTE => Options::EVERY_BYTE,
+            // A leak shows only in pages that have been touched.
+            _ if self.account.is_for_speed() && !has_cycle => SPARSE_BYTES,
             _ if trace.header.seed % 8 == 7 => THOROUGH_BYTES,
             _ => LIGHT_BYTES,
         };
@@ -351,27 +324,46 @@ impl Search {
         if self.generator.size_classes.capacity.is_some() && !trace.header.seed.is_multiple_of(8) {
             options.ignored.push(Kind::NullWithoutCause.into());
         }
+        options
+    }
+
+    fn run(&mut self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> anyhow::Result<Observed> {
+        // Peaks of memory are compared between two candidates, and those of a worker that was reset mean nothing.
+        // Outside a search, an input must show the same features whichever ran before it.
+        let may_reset = (self.sides.len() == 1 || exploration.is_some()) && self.session.is_some();
+        let is_blind = !self.account.has_coverage();
+        let options = Options { only_judges: is_blind, ..self.options(side, trace, exploration) };
+        let Side { replayer, seen, resets, plain, .. } = &mut self.sides[side];
+        let (replayer, resets) = if is_blind { (&mut plain.0, &mut plain.1) } else { (replayer, resets) };
         let is_news = |finding: &Finding| seen.get(&finding.signature).is_none_or(|seen| seen.wants_sample(finding));
         let run = match may_reset && replayer.can_reset(trace) {
-            true => resets.observe(replayer, self.cost, trace, options, is_news)?,
+            true => resets.observe(replayer, self.account.1, trace, options, is_news)?,
             false => replayer.observe(trace, &options)?,
         };
+        self.count(trace, &run);
+        self.pass_on(side, trace, &run)?;
+        Ok(run)
+    }
+
+    fn count(&mut self, trace: &Trace, run: &Observed) {
         let verdict = &run.verdict;
         // An incomplete run has checked its calls all the same.
         if verdict.status.exit_code() == 3 && verdict.status != Status::Incomplete {
             self.counts.inconclusive += 1;
-            self.trouble.clone_from(&verdict.reason);
-            return Ok(run);
+            return self.trouble.clone_from(&verdict.reason);
         }
-        self.counts.traces +=
-            u64::from(run.observations.iter().any(|call| call.address != 0) || verdict.finding.is_some());
+        self.counts.traces += u64::from(run.served > 0 || verdict.finding.is_some());
         self.counts.calls += verdict.calls + run.repeated_calls;
         self.counts.reset_traces += u64::from(run.was_reset);
         self.counts.faults_fired += verdict.faults_fired;
-        self.counts.threaded_traces += u64::from(trace.events.iter().any(|event| event.thread != 0));
+        self.counts.threaded_traces += u64::from(is_threaded(trace));
         self.counts.controlled_traces += u64::from(trace.header.concurrency == Concurrency::Controlled);
+    }
 
-        let Some(finding) = &verdict.finding else { return Ok(run) };
+    /// Tells the session of the run's finding, unless that has had enough samples of it.
+    fn pass_on(&mut self, side: usize, trace: &Trace, run: &Observed) -> anyhow::Result<()> {
+        let Some(finding) = &run.verdict.finding else { return Ok(()) };
+        let Side { seen, ignored, .. } = &mut self.sides[side];
         let calls = finding.event.unwrap_or(0);
         let occurred = seen.entry(finding.signature.clone()).or_insert(Occurrences { times: 0, fewest_calls: calls });
         let (is_guess, is_new) = (finding.kind == Kind::Leak, occurred.wants_sample(finding));
@@ -385,7 +377,7 @@ impl Search {
             let note = |trace| Note::Failure { side, signature, ignored: ignored_in_run, trace };
             self.submit(&run.scheduled(trace), note)?;
         }
-        Ok(run)
+        Ok(())
     }
 
     fn submit(&mut self, trace: &Trace, note: impl FnOnce(PathBuf) -> Note) -> anyhow::Result<()> {
@@ -401,6 +393,10 @@ impl Search {
         }
         Ok(())
     }
+}
+
+fn is_threaded(trace: &Trace) -> bool {
+    trace.events.iter().any(|event| event.thread != 0)
 }
 
 fn first_exploration(trace: &Trace, rng: &mut Rng) -> Option<Exploration> {
@@ -427,18 +423,4 @@ fn avoid(trace: &mut Trace, finding: &Finding) -> bool {
     trace.events.retain(|event| !is_alike(event.op));
     trace.repair();
     has_more
-}
-
-/// The calls at the start of each trace that the user put into the corpus.
-fn splices(corpus: &Corpus) -> anyhow::Result<Vec<Vec<Op>>> {
-    let read = |path: &PathBuf| -> Result<Vec<Op>, lmatrace::Error> {
-        let mut reader = Reader::open(path)?;
-        let ops = reader.events().take(SPLICE_CALLS).map(|checked| checked.map(|checked| checked.event.op));
-        // A size that merely failed when it was recorded might be served here, and take all memory.
-        ops.filter(|op| {
-            !op.as_ref().is_ok_and(|op| op.failed() || !op.is_call() || matches!(op, Op::Graph(_) | Op::Call(_)))
-        })
-        .collect()
-    };
-    corpus.paths(Category::Seeds)?.iter().map(|path| read(path).with_context(|| path.display().to_string())).collect()
 }

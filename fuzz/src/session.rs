@@ -16,10 +16,11 @@ use lma_replayer::{Candidate, Options, Replayer, Signature, Status};
 use lmatrace::{Reader, Trace};
 use serde::Serialize;
 
+use crate::config::Config;
 use crate::coverage::{Coverage, Progress};
 use crate::engine::{self, Engine};
-pub use crate::search::Counts;
-use crate::search::{Config, Note};
+pub use crate::note::Counts;
+use crate::note::Note;
 pub use crate::triage::Unconfirmed;
 use crate::triage::{REDUCTION, Sample, Triage};
 use crate::{Cost, Reported, minimum};

@@ -20,6 +20,7 @@ pub struct Event {
 
 impl Event {
     /// An event of process 0, with no edge.
+    #[inline]
     pub fn new(thread: ThreadId, op: Op) -> Self {
         Self { process: 0, thread, after: None, op }
     }

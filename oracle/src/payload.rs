@@ -7,6 +7,8 @@ use lmatrace::{ObjectId, Pattern};
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
 const EVERY_BYTE: u64 = 0x0101_0101_0101_0101;
 const SAMPLE_BYTES: usize = 64;
+/// Where no more than this is checked in full, there is a sample only at every fourth doubling.
+const SPARSE_BYTES: usize = 512;
 
 /// Each little-endian word is the one before it plus a stride, under a mask. That vectorises well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,7 +89,10 @@ impl Payload {
 pub fn samples(size: usize, whole: usize) -> impl Iterator<Item = Range<usize>> {
     let (tail_bytes, samples_per_doubling) = ((whole / 64).max(256), (whole >> 14).max(1));
     let tail = size.saturating_sub(tail_bytes).max(whole) / 8 * 8;
-    let step = move |offset: usize| ((1 << offset.ilog2()) / samples_per_doubling).max(SAMPLE_BYTES);
+    let step = move |offset: usize| match whole {
+        ..=SPARSE_BYTES => offset.saturating_mul(15),
+        _ => ((1 << offset.ilog2()) / samples_per_doubling).max(SAMPLE_BYTES),
+    };
     let starts = std::iter::successors(Some(whole), move |&offset| Some(offset + step(offset)));
     starts
         .take_while(move |&start| start + SAMPLE_BYTES <= tail)
@@ -104,6 +109,16 @@ mod tests {
         let mut bytes = [0; 11];
         Payload::new(Pattern::Random, 0, 1, 0).fill(&mut bytes, 0);
         assert_eq!(hex::encode(bytes), "1dc7b905b99f17ab314303");
+    }
+
+    #[test]
+    fn what_a_sparse_check_sees_a_denser_one_sees_too() {
+        for size in [2049, 8191, 8300, 8600, 200_000, 3 << 20, 1 << 30] {
+            let dense: Vec<_> = samples(size, 2048).chain(std::iter::once(0..2048)).collect();
+            let is_seen = |byte: usize| dense.iter().any(|part| part.contains(&byte));
+            assert!(samples(size, SPARSE_BYTES).flatten().all(is_seen), "{size}");
+            assert!(samples(size, SPARSE_BYTES).count() <= 7);
+        }
     }
 
     #[test]

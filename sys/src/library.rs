@@ -2,7 +2,6 @@
 
 use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::io;
-use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -13,13 +12,12 @@ use rustix::mm::{self, MprotectFlags};
 use crate::PAGE;
 use crate::elf::{self, Import};
 
-const RTLD_DL_LINKMAP: c_int = 2;
-
 /// Its symbols are proved to be its own. Dropping it leaves it open, since its blocks and threads live on.
 #[derive(Clone)]
 pub struct Library {
     handle: *mut c_void,
-    link_map: *mut c_void,
+    base: usize,
+    addresses: Range<usize>,
     path: PathBuf,
     /// The symbols that were found so far.
     pub used: Vec<String>,
@@ -31,8 +29,7 @@ unsafe impl Send for Library {}
 impl Library {
     /// What is added to the addresses in its file.
     pub fn base(&self) -> usize {
-        // SAFETY: that is the first field of a link map.
-        unsafe { *self.link_map.cast::<usize>() }
+        self.base
     }
 
     /// `flags` are added to `RTLD_NOW`.
@@ -40,13 +37,16 @@ impl Library {
         let name = CString::new(path.as_os_str().as_bytes()).map_err(|cause| cause.to_string())?;
         let mut link_map = null_mut::<c_void>();
         // SAFETY: running the library's code is the point, and this process is disposable. dlerror describes the
-        // call that has just failed, and RTLD_DI_LINKMAP stores one pointer.
+        // call that has just failed, RTLD_DI_LINKMAP stores one pointer, and a link map starts with the base.
         unsafe {
             let handle = libc::dlopen(name.as_ptr(), libc::RTLD_NOW | flags);
             if handle.is_null() || libc::dlinfo(handle, libc::RTLD_DI_LINKMAP, (&raw mut link_map).cast()) != 0 {
                 return Err(CStr::from_ptr(libc::dlerror()).to_string_lossy().into_owned());
             }
-            Ok(Self { handle, link_map, path: path.into(), used: Vec::new() })
+            let base = *link_map.cast::<usize>();
+            let module = loaded_modules().into_iter().rfind(|module| module.base == base);
+            let addresses = module.map_or(0..0, |module| module.addresses);
+            Ok(Self { handle, base, addresses, path: path.into(), used: Vec::new() })
         }
     }
 
@@ -73,11 +73,10 @@ impl Library {
     pub unsafe fn symbol<F: Copy>(&mut self, name: &str) -> Option<F> {
         const { assert!(size_of::<F>() == size_of::<*mut c_void>()) };
         let symbol = CString::new(name).ok()?;
-        let (mut info, mut owner) = (MaybeUninit::uninit(), null_mut());
-        // SAFETY: the handle is open, both results have room, and the caller vouches for the type.
+        // SAFETY: the handle is open, and the caller vouches for the type.
         unsafe {
             let address = libc::dlsym(self.handle, symbol.as_ptr());
-            if libc::dladdr1(address, info.as_mut_ptr(), &mut owner, RTLD_DL_LINKMAP) == 0 || owner != self.link_map {
+            if !self.addresses.contains(&address.addr()) {
                 return None;
             }
             if !self.used.iter().any(|used| used == name) {
@@ -124,8 +123,10 @@ pub unsafe fn redirect(base: usize, imports: &[Import], replacement: fn(&str) ->
     for (function, slot) in imports.iter().filter_map(|it| Some((replacement(&it.name)?, base + it.offset))) {
         // SAFETY: a relocation named this word. A thread that calls through it meanwhile gets either function.
         unsafe {
-            mm::mprotect((slot / PAGE * PAGE) as *mut c_void, PAGE, MprotectFlags::READ | MprotectFlags::WRITE)?;
-            (slot as *mut *const ()).write(function);
+            if (slot as *const *const ()).read() != function {
+                mm::mprotect((slot / PAGE * PAGE) as *mut c_void, PAGE, MprotectFlags::READ | MprotectFlags::WRITE)?;
+                (slot as *mut *const ()).write(function);
+            }
         }
     }
     Ok(())

@@ -45,6 +45,8 @@ pub struct Targets<'a> {
     by_site: Vec<(Site, Vec<usize>)>,
     /// For each access, the first of its conflicts.
     first_conflicts: Vec<Option<usize>>,
+    /// For each access, the locks and atomics that its call wrote shortly before, as a Bloom filter of their addresses.
+    guards: Vec<u128>,
 }
 
 fn is_plain(access: &Access) -> bool {
@@ -55,11 +57,29 @@ fn writes(access: &Access) -> bool {
     !matches!(access.location.kind, Point::Read | Point::Load)
 }
 
+fn guards(accesses: &[Access]) -> Vec<u128> {
+    const STRETCH: usize = 40;
+    let mut filters = Vec::with_capacity(accesses.len());
+    for call in accesses.chunk_by(|one, next| one.event == next.event) {
+        let mut previous = 0;
+        for stretch in call.chunks(STRETCH) {
+            let mut latest = 0;
+            for access in stretch {
+                filters.push(previous | latest);
+                let is_guard = !is_plain(access) && writes(access) && access.address != 0;
+                latest |= u128::from(is_guard) << (access.address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 57);
+            }
+            previous = latest;
+        }
+    }
+    filters
+}
+
 impl<'a> Targets<'a> {
     /// The trace has no preemptions, and the accesses are from a run of it.
     pub fn new(trace: &'a Trace, accesses: &'a [Access]) -> Self {
-        let mut targets =
-            Self { trace, accesses, by_word: HashMap::default(), by_site: Vec::new(), first_conflicts: Vec::new() };
+        let (by_word, by_site, first_conflicts) = Default::default();
+        let mut targets = Self { trace, accesses, by_word, by_site, first_conflicts, guards: guards(accesses) };
         for (index, access) in accesses.iter().enumerate().filter(|(_, access)| access.address != 0) {
             targets.by_word.entry(access.address).or_default().push(index);
         }
@@ -122,15 +142,10 @@ impl<'a> Targets<'a> {
         self.accesses[..index].iter().rev().take(64).take_while(move |it| it.event == self.accesses[index].event)
     }
 
-    /// The addresses of the locks and atomics that the same call wrote before this access.
-    fn guards(&self, index: usize) -> impl Iterator<Item = u64> {
-        self.before(index).filter(|it| !is_plain(it) && writes(it) && it.address != 0).map(|it| it.address)
-    }
-
     /// The less likely an access is to be part of a race, the more it costs. `None` if it is not worth trying.
     fn cost(&self, index: usize) -> Option<u32> {
         let access = &self.accesses[index];
-        let is_unguarded = |other| !self.guards(index).any(|guard| self.guards(other).any(|theirs| theirs == guard));
+        let is_unguarded = |other: usize| self.guards[index] & self.guards[other] == 0;
         let has_read_it = || self.before(index).find(|it| it.address == access.address).is_some_and(|it| !writes(it));
         let follows_atomic = || {
             self.before(index)

@@ -26,7 +26,8 @@ impl Clock {
 pub fn pairs(trace: &Trace, accesses: &[Access]) -> Vec<(Access, Access)> {
     let threads = trace.events.iter().map(|event| event.thread as usize + 1).max().unwrap_or(0);
     let (mut clocks, mut reached) = (vec![Clock(vec![0; threads]); threads], vec![0; threads]);
-    let (mut released, mut written) = (HashMap::<u64, Clock>::default(), HashMap::default());
+    let mut released = HashMap::<u64, Clock>::default();
+    let mut written = HashMap::with_capacity_and_hasher(accesses.len() / 4, Default::default());
     let mut pairs = Vec::new();
     for (&access, time) in accesses.iter().zip(1..) {
         let thread = trace.events[access.event as usize - 1].thread;

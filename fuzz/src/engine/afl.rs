@@ -9,9 +9,9 @@ use anyhow::Context;
 use fastrand::Rng;
 use lma_corpus::Corpus;
 
-use crate::feedback::COUNTERS;
+use crate::config::Config;
 use crate::recipe;
-use crate::search::{Config, Search};
+use crate::search::Search;
 
 const CONTROL_FD: i32 = 198;
 const STATUS_FD: i32 = 199;
@@ -71,10 +71,10 @@ pub fn serve(mut search: Search) -> anyhow::Result<()> {
     while control.read_exact(&mut [0; 4]).is_ok() {
         // It expects the id of a forked child. The forking happens further down, so it gets this one.
         status.write_all(&std::process::id().to_ne_bytes())?;
-        let (mut input, mut counters) = (Vec::new(), vec![0; COUNTERS]);
+        let mut input = Vec::new();
         stdin.rewind()?;
         stdin.read_to_end(&mut input)?;
-        search.test(&input, &mut counters)?;
+        let counters = search.test(&input)?.map(|counters| counters.0).unwrap_or_default();
         let mut folded = [0u8; MAP_BYTES];
         // It refuses an input that shows nothing at all.
         folded[0] = 1;

@@ -11,21 +11,29 @@ use std::sync::atomic::Ordering::Relaxed;
 use fastrand::Rng;
 use libfuzzer_sys::{fuzz_crossover, fuzz_mutator};
 
-use crate::feedback::{COUNTERS, Seen};
+use crate::feedback::FEATURES;
 use crate::recipe;
 use crate::search::Search;
 
+/// libFuzzer's bookkeeping for every counter of a run would take longer than a short trace does. So it is shown only
+/// the features that are new, each as a counter and a range of counts that it has not seen yet.
+const SHOWN_COUNTERS: usize = 1 << 14;
+const COUNTS: [u8; 8] = [1, 2, 3, 4, 8, 16, 32, 128];
+/// An input with more new features than this gets no more weight.
+const MOST_SHOWN: usize = 12;
+
 /// libFuzzer clears these before each input and reads them after it, a word at a time.
 #[repr(align(64))]
-struct Counters([AtomicU8; COUNTERS]);
+struct Extra([AtomicU8; SHOWN_COUNTERS]);
 
 #[used]
 #[unsafe(link_section = "__libfuzzer_extra_counters")]
-static EXTRA: Counters = Counters([const { AtomicU8::new(0) }; COUNTERS]);
+static EXTRA: Extra = Extra([const { AtomicU8::new(0) }; SHOWN_COUNTERS]);
 
 thread_local! {
     static SEARCH: RefCell<Option<Search>> = const { RefCell::new(None) };
-    static SEEN: RefCell<Seen> = RefCell::new(Seen::new());
+    /// Whether each feature has been seen, and how many have been shown.
+    static SEEN: RefCell<(Vec<bool>, usize)> = RefCell::new((vec![false; FEATURES], 0));
 }
 
 unsafe extern "C" {
@@ -44,8 +52,7 @@ fn store(recipe: &[u8], into: &mut [u8]) -> usize {
 
 fuzz_mutator!(|data: &mut [u8], size: usize, most: usize, seed: u32| {
     let rng = &mut Rng::with_seed(seed.into());
-    let wanted =
-        SEARCH.with_borrow(|search| Some(recipe::like(search.as_ref()?.wanted().filter(|_| rng.bool())?, rng)));
+    let wanted = SEARCH.with_borrow(|search| Some(recipe::like(search.as_ref()?.wanted(rng)?, rng)));
     store(&wanted.unwrap_or_else(|| recipe::mutate(&data[..size], rng)), &mut data[..most])
 });
 
@@ -56,19 +63,21 @@ fuzz_crossover!(|first: &[u8], second: &[u8], out: &mut [u8], seed: u32| {
 extern "C" fn test(data: *const u8, size: usize) -> c_int {
     // SAFETY: libFuzzer passes this many bytes, at an address that is never null.
     let input = unsafe { std::slice::from_raw_parts(data, size) };
-    let mut counters = vec![0; COUNTERS];
-    // It gives up if its first input, the empty one, shows nothing at all.
-    let outcome = SEARCH.with_borrow_mut(|search| search.as_mut().expect("set by serve").test(input, &mut counters));
-    counters[COUNTERS - 1] = 1;
-    if let Err(cause) = outcome {
+    let outcome = SEARCH.with_borrow_mut(|search| search.as_mut().expect("set by serve").test(input));
+    let counters = outcome.unwrap_or_else(|cause| {
         writeln!(std::io::stderr(), "{cause:#}").ok();
         // SAFETY: always allowed. libFuzzer would take a plain exit for a crash and leave a file behind.
         unsafe { libc::_exit(1) }
-    }
-    // Its bookkeeping for each counter would take longer than a short trace does.
-    if SEEN.with_borrow_mut(|seen| seen.add(&counters)) {
-        EXTRA.0.iter().zip(counters).for_each(|(extra, count)| extra.store(count, Relaxed));
-    }
+    });
+    SEEN.with_borrow_mut(|(seen, shown)| {
+        let is_new = |&feature: &usize| !std::mem::replace(&mut seen[feature], true);
+        let new = counters.map_or(0, |counters| counters.features().filter(is_new).count());
+        // It gives up if its first input, the empty one, shows nothing at all.
+        for _ in 0..new.clamp(usize::from(*shown == 0), MOST_SHOWN) {
+            EXTRA.0[*shown % SHOWN_COUNTERS].store(COUNTS[*shown / SHOWN_COUNTERS % COUNTS.len()], Relaxed);
+            *shown += 1;
+        }
+    });
     0
 }
 

@@ -16,7 +16,8 @@ use anyhow::Context;
 use lma_replayer::candidate::toolchain::Packages;
 use rustix::process::{Pid, Signal};
 
-use crate::search::{Config, Search};
+use crate::config::Config;
+use crate::search::Search;
 
 /// The hidden command of this executable that calls [`serve`].
 pub const COMMAND: &str = "fuzz-engine";

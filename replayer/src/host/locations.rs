@@ -27,6 +27,7 @@ impl Locations {
         Ok(Self(lines))
     }
 
+    #[inline]
     pub fn name(&self, id: u32, nth: u32) -> Option<Location> {
         let (function, line) = self.0.get(&(id & !KIND_MASK)).copied().unwrap_or_default();
         Some(Location { function, line, kind: Point::from_repr((id & KIND_MASK) as u8)?, nth })

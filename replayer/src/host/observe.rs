@@ -57,6 +57,8 @@ pub struct Observed {
     pub turns: Vec<Turn>,
     /// A counter for each edge of the candidate's code, or zeros if it is not instrumented.
     pub coverage: Vec<u8>,
+    /// The requests that got a block.
+    pub served: u64,
     /// How far the worker's resident memory rose.
     pub peak_bytes: u64,
     /// The worker's anonymous resident bytes at each snapshot, if the candidate reclaims memory.

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, OnceLock};
 
-use lmatrace::{Checked, Concurrency, Event, Header, Op, Trace};
+use lmatrace::{Checked, Concurrency, Event, Header, Op, Trace, Validator};
 
-use crate::host::session::{Build, Pool, Session};
+use crate::host::session::{Build, Image, Pool, Session};
 use crate::host::{guess, misstatement, reset};
 use crate::{Candidate, Capabilities, Finding, Kind, Observed, Options, Reached, Signature, Status, Verdict};
 use lma_candidate::{Api, Variant};
@@ -20,6 +20,25 @@ pub struct Replayer {
     options: Options,
     /// Idle supervisors, for the plain build and for the scheduled one. Those whose workers are reset come second.
     pools: [[Pool; 2]; 2],
+}
+
+/// A replay of one process that gets its events a part at a time.
+pub struct Ongoing {
+    /// All its events so far.
+    pub trace: Trace,
+    validator: Validator,
+    image: Option<Image>,
+}
+
+impl Ongoing {
+    pub fn new(header: Header) -> Self {
+        Self { validator: Validator::new(&header), trace: Trace::new(header), image: None }
+    }
+
+    /// Whether its worker waits for more events.
+    pub fn is_open(&self) -> bool {
+        self.image.is_some()
+    }
 }
 
 impl Replayer {
@@ -132,7 +151,27 @@ impl Replayer {
 
     /// Replays a trace of one process, and tells what each event did. `options` take the place of its own.
     pub fn observe(&self, trace: &Trace, options: &Options) -> Result<Observed, lmatrace::Error> {
-        let mut run = self.run(trace, options, true)?;
+        let mut run = self.run(trace, options, !options.only_judges)?;
+        run.observations.iter_mut().for_each(|call| call.op = trace.events[call.event as usize - 1].op);
+        Ok(run)
+    }
+
+    /// Runs the events that have been added to the trace, on the heap that the earlier ones have left. The options of the
+    /// first part hold throughout. Refusals are counted from the start, and are not judged.
+    pub fn observe_more(
+        &self,
+        ongoing: &mut Ongoing,
+        options: &Options,
+        is_last: bool,
+    ) -> Result<Observed, lmatrace::Error> {
+        let Ongoing { trace, validator, image } = ongoing;
+        let (build, pools) = match self.build_for(&trace.header) {
+            Ok(found) => found,
+            Err((status, reason)) => return Ok(Verdict::new(status, Some(reason)).into()),
+        };
+        let added = trace.events[validator.events() as usize..].iter().map(|&event| validator.accept(event));
+        let session = Session::new(build, &pools[usize::from(options.resets)], options, &trace.header, true);
+        let mut run = session.run_more(image, added, is_last)?;
         run.observations.iter_mut().for_each(|call| call.op = trace.events[call.event as usize - 1].op);
         Ok(run)
     }

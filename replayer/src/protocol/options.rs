@@ -34,6 +34,9 @@ pub struct Options {
     /// The trace may run in a worker that was reset after an earlier one. A finding has to be confirmed without this.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub resets: bool,
+    /// Nothing is observed beside the verdict.
+    #[serde(skip)]
+    pub only_judges: bool,
     /// A run that is still making progress at this time ends as incomplete.
     #[serde(skip)]
     pub deadline: Option<Instant>,
@@ -55,6 +58,7 @@ impl Default for Options {
             shift: 0,
             is_quick: false,
             resets: false,
+            only_judges: false,
             deadline: None,
             interrupt: None,
         }

@@ -135,13 +135,18 @@ pub unsafe fn munmap(at: Address, size: usize) -> c_int {
 }
 
 pub unsafe fn mprotect(at: Address, size: usize, access: c_int) -> c_int {
+    edit(|_| recycling::protecting(pages(at, size), access));
     // SAFETY: as in `mmap`.
     if has_succeeded(unsafe { libc::mprotect(at, size, access) } as isize) { 0 } else { -1 }
 }
 
 pub unsafe fn madvise(at: Address, size: usize, advice: c_int) -> c_int {
-    // SAFETY: as in `mmap`.
-    if has_succeeded(unsafe { libc::madvise(at, size, advice) } as isize) { 0 } else { -1 }
+    // SAFETY: as in `mmap`. A child's pages are not those that its parent's page map tells of.
+    let is_done = unsafe {
+        advice == libc::MADV_DONTNEED && !IS_CHILD.load(Relaxed) && recycling::purge(pages(at, size))
+            || has_succeeded(libc::madvise(at, size, advice) as isize)
+    };
+    if is_done { 0 } else { -1 }
 }
 
 /// Its callers take turns anyway, since the C library's is not safe for threads.

@@ -95,20 +95,20 @@ fn work(job: Job) -> io::Result<()> {
         rustix::thread::disable_transparent_huge_pages(true)?;
     }
 
-    let Job { candidate, mode } = job;
+    let (candidate, mode) = (&*Box::leak(Box::new(job.candidate)), job.mode);
     if matches!(mode, Mode::Time(settings) if settings.counts_system_calls) {
         system_calls::begin()?;
     }
-    libc_heap::serve_from(&candidate);
+    libc_heap::serve_from(candidate);
     let tally = match mode {
-        Mode::Check(check) if check.options.resets => reset::serve(&candidate, check, |mode| run(&candidate, mode))?,
-        mode => run(&candidate, mode)?,
+        Mode::Check(check) if check.options.resets => reset::serve(candidate, check, |mode| run(candidate, mode))?,
+        mode => run(candidate, mode)?,
     };
     message::send(SOCKET, &Report::Executed(tally))
 }
 
 /// Binds the candidate and executes batches. The last one is for the caller to report.
-fn run(candidate: &Candidate, mut mode: Mode) -> io::Result<Tally> {
+fn run(candidate: &'static Candidate, mut mode: Mode) -> io::Result<Tally> {
     let (concurrency, exploration) = match &mut mode {
         Mode::Check(settings) => (settings.concurrency, settings.options.exploration.take()),
         Mode::Time(_) => (Concurrency::Free, None),
@@ -137,7 +137,10 @@ fn run(candidate: &Candidate, mut mode: Mode) -> io::Result<Tally> {
         executor.reserve(posted.cells)?;
         // SAFETY: the order describes what is in shared memory, and `execute` returns only when no thread uses it.
         scheduler.execute(unsafe { shared().view(posted) })?;
-        coverage.iter().filter(|_| is_last && !unloading::is_unloaded()).for_each(Coverage::collect);
+        coverage
+            .iter()
+            .filter(|_| (is_last || candidate.built_as != Variant::Gcov) && !unloading::is_unloaded())
+            .for_each(Coverage::collect);
         matches!(candidate.built_as, Variant::Sanitized(_)).then(sanitizer::await_report);
         if is_last {
             // Dropping the scheduler would let its threads run their destructors.
@@ -154,7 +157,11 @@ pub fn can_redirect(name: &str) -> bool {
     faults::replacement(name).is_some()
 }
 
-fn bind(candidate: &Candidate, mode: Mode, mut library: Option<&mut Library>) -> io::Result<&'static dyn Executor> {
+fn bind(
+    candidate: &'static Candidate,
+    mode: Mode,
+    mut library: Option<&mut Library>,
+) -> io::Result<&'static dyn Executor> {
     // A search has no use for the symbols, and waking it for them would take as long as a short trace.
     let is_silent = matches!(&mode, Mode::Check(check) if check.options.resets);
     let executor: &dyn Executor = match library.as_deref_mut().filter(|_| candidate.contract.collector.is_some()) {
@@ -163,7 +170,7 @@ fn bind(candidate: &Candidate, mode: Mode, mut library: Option<&mut Library>) ->
             let heap = Heap::bind(candidate, library.as_deref_mut()).unwrap_or_else(blocked);
             let base = library.as_deref().map_or(0, Library::base);
             match mode {
-                Mode::Check(settings) => Box::leak(Box::new(Checker::new(heap, candidate.clone(), settings, base)?)),
+                Mode::Check(settings) => Box::leak(Box::new(Checker::new(heap, candidate, settings, base)?)),
                 Mode::Time(settings) => Box::leak(Box::new(Timer::new(heap, candidate, settings)?)),
             }
         }
@@ -174,12 +181,14 @@ fn bind(candidate: &Candidate, mode: Mode, mut library: Option<&mut Library>) ->
     Ok(executor)
 }
 
-/// Threads that run one at a time switch ten times as fast on one processor. This is only an optimisation, so a failure
-/// is ignored.
+/// Threads that run one at a time switch ten times as fast on one processor, and faster still if one that is woken
+/// waits until the other has gone to sleep. This is only an optimisation, so a failure is ignored.
 fn stay_on_one_processor() {
     let mut only = rustix::thread::CpuSet::new();
     only.set(rustix::thread::sched_getcpu());
     rustix::thread::sched_setaffinity(None, &only).ok();
+    // SAFETY: zeros are the only parameters that this policy takes.
+    unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
 }
 
 pub fn shared() -> &'static SharedMemory {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Barrier};
 
 use lma_sys::snapshot::Snapshot;
 
-use super::{SOCKET, faults, spawn};
+use super::{SOCKET, checked, faults, spawn};
 use crate::Candidate;
 use crate::protocol::message::{self, Check, Mode, Order, Report, Tally};
 
@@ -18,6 +18,7 @@ const READY_HEAP_BYTES: usize = 1 << 20;
 pub fn serve(candidate: &Candidate, mut check: Check, run: impl Fn(Mode) -> io::Result<Tally>) -> io::Result<Tally> {
     prepare_memory()?;
     let load = || {
+        checked::prepare_model();
         if let Ok(library) = candidate.open() {
             // The pages of its imports become writable, which the snapshot must hold. Each job reports a failure itself.
             faults::redirect(library.base(), &check.imports).ok();

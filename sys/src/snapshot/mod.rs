@@ -15,7 +15,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use procfs::process::{MMPermissions, MMapPath, Process};
-use rustix::mm::{self, Advice, MapFlags, MprotectFlags, ProtFlags};
+use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
 
 use crate::maps::mappings;
 use crate::{MAPPING_NAME, PAGE};
@@ -31,13 +31,16 @@ pub struct Snapshot {
     /// Every list here is sorted.
     mapped: Vec<Range<usize>>,
     anonymous: Vec<(Range<usize>, MprotectFlags)>,
+    /// The same with neighbours joined, since each takes a system call to search, and those that cannot be written.
+    spans: Vec<Range<usize>>,
+    unwritable: Vec<Range<usize>>,
     /// The contents of these lie one after the other at the start of `RESERVED`. All other anonymous memory was zeros.
     saved: Vec<Range<usize>>,
     wear: Wear,
     program_break: usize,
     size: [usize; 2],
     free_descriptor: i32,
-    page_map: PageMap,
+    page_map: &'static PageMap,
     statm: File,
     tasks: Tasks,
 }
@@ -63,6 +66,7 @@ impl Snapshot {
     pub fn after(load: impl FnOnce()) -> io::Result<Self> {
         let (page_map, statm, tasks) = (PageMap::open()?, File::open("/proc/self/statm")?, Tasks::note()?);
         let free_before = free_descriptor(&statm)?;
+        let page_map = recycling::start(page_map);
         load();
         if free_descriptor(&statm)? != free_before || !tasks.is_alone()? {
             return refuse("it keeps a file open or a thread running");
@@ -70,6 +74,8 @@ impl Snapshot {
         let mut snapshot = Self {
             mapped: vec![RESERVED],
             anonymous: Vec::new(),
+            spans: Vec::new(),
+            unwritable: Vec::new(),
             // Written to now, since a page that is first touched during the search for touched pages could be missed.
             saved: vec![RESERVED; MOST_SAVED_RANGES],
             wear: Wear::default(),
@@ -86,7 +92,6 @@ impl Snapshot {
             return refuse("its mappings changed while they were read");
         }
         snapshot.save(&data)?;
-        recycling::start();
         snapshot.size = snapshot.read_size()?;
         Ok(snapshot)
     }
@@ -119,6 +124,13 @@ impl Snapshot {
             self.mapped.push(range);
         }
         self.mapped.sort_by_key(|range| range.start);
+        for (range, access) in &self.anonymous {
+            match self.spans.last_mut() {
+                Some(span) if span.end == range.start => span.end = range.end,
+                _ => self.spans.push(range.clone()),
+            }
+            self.unwritable.extend((!access.contains(MprotectFlags::WRITE)).then(|| range.clone()));
+        }
         Ok(data)
     }
 
@@ -178,32 +190,38 @@ impl Snapshot {
         }
         // SAFETY: no other thread is left, and the caller has given up all that is newer than the snapshot.
         unsafe {
-            let Some(parked) = recycling::park(&self.page_map, &self.mapped) else { return Ok(false) };
-            // This fails where a part of the snapshot has been unmapped.
-            for (range, access) in &self.anonymous {
-                mm::mprotect(pointer(range.start), range.len(), *access)?;
-            }
-            self.restore_contents()?;
-            let parked_pages = parked.offer();
+            let Some(parked) = recycling::park(self.page_map, &self.mapped) else { return Ok(false) };
             for gap in outside(&self.mapped, 0..self.mapped.last().map_or(0, |stack| stack.end)) {
                 mm::munmap(pointer(gap.start), gap.len())?;
             }
-            let has_size = self.read_size()? == self.size.map(|pages| pages + parked_pages);
-            Ok(has_size && free_descriptor(&self.statm)? == self.free_descriptor)
+            let size = self.size.map(|pages| pages + parked.pages());
+            // A change of access shows in the number of writable pages.
+            if self.read_size()? != size {
+                // This fails where a part of the snapshot has been unmapped.
+                for (range, access) in &self.anonymous {
+                    mm::mprotect(pointer(range.start), range.len(), *access)?;
+                }
+                if self.read_size()? != size {
+                    return Ok(false);
+                }
+            }
+            self.restore_contents()?;
+            parked.offer();
+            Ok(free_descriptor(&self.statm)? == self.free_descriptor)
         }
     }
 
     unsafe fn restore_contents(&mut self) -> io::Result<()> {
-        let keeps_pages = self.wear.is_worth_keeping();
+        self.wear.begin_round();
         // SAFETY: these pages are mapped with the access that they had, and get the contents that they had.
         unsafe {
-            for (range, access) in &self.anonymous {
-                if !access.contains(MprotectFlags::WRITE) {
-                    mm::madvise(pointer(range.start), range.len(), Advice::LinuxDontNeed)?;
-                    continue;
-                }
-                self.page_map.each_touched(range.clone(), |run| {
-                    outside(&self.saved, run).for_each(|part| self.wear.clear(part, keeps_pages));
+            for span in &self.spans {
+                self.page_map.each_touched(span.clone(), |run| {
+                    let mut start = run.start;
+                    for writable in outside(&self.unwritable, run.clone()).chain(std::iter::once(run.end..run.end)) {
+                        pages::give_back(std::mem::replace(&mut start, writable.end)..writable.start);
+                        outside(&self.saved, writable).for_each(|part| self.wear.clear(part));
+                    }
                 })?;
             }
             self.saved_pages().for_each(|(page, copy)| pages::copy(copy, page));

@@ -18,7 +18,7 @@ use crate::PAGE;
 pub const RESERVED: Range<usize> = 0x4800_0000_0000..0x4900_0000_0000;
 const PAGEMAP_SCAN: Opcode = opcode::read_write::<pm_scan_arg>(PROCFS_IOCTL_MAGIC, 16);
 /// Giving a page to the kernel and getting a new one costs about as much as reading this many.
-const READS_PER_FAULT: usize = 8;
+const READS_PER_FAULT: usize = 10;
 
 static ZEROS: [u8; PAGE] = [0; PAGE];
 
@@ -93,33 +93,55 @@ impl PageMap {
     }
 }
 
-/// Decides whether some memory keeps its pages when it is cleared. Each page that is kept saves a fault when it is used
-/// again, but has to be read at every restore, used or not.
+/// # Safety
+/// The range is anonymous memory that nothing uses.
+pub unsafe fn give_back(range: Range<usize>) {
+    // SAFETY: the caller's promise. It fails for locked pages, which then stay.
+    (!range.is_empty()).then(|| unsafe { mm::madvise(pointer(range.start), range.len(), Advice::LinuxDontNeed) });
+}
+
+/// Decides which pages some memory keeps when it is cleared. Each page that is kept saves a fault when it is used again,
+/// but has to be read at every restore, used or not.
 #[derive(Clone, Copy, Default)]
 pub struct Wear {
-    /// Those of the latest round of clearing.
+    /// These two are of the latest round of clearing.
     pub kept_pages: usize,
-    /// How often a page was found unused since all were last given back.
+    unused_pages: usize,
+    /// How often a page was found unused since such pages were last given back.
     unused_reads: usize,
+    drops_unused: bool,
 }
 
 impl Wear {
-    /// Begins a round of clearing. Once the unused pages have cost as much as faulting all in again, they go back.
-    pub fn is_worth_keeping(&mut self) -> bool {
-        let is_worth_it = self.unused_reads <= READS_PER_FAULT * std::mem::take(&mut self.kept_pages);
-        self.unused_reads *= usize::from(is_worth_it);
-        is_worth_it
+    /// Once reading the unused pages has cost as much as faulting them in again would, they go back.
+    pub fn begin_round(&mut self) {
+        let unused_reads = self.unused_reads + self.unused_pages;
+        let drops_unused = unused_reads > READS_PER_FAULT * self.unused_pages;
+        *self = Self { unused_reads: if drops_unused { 0 } else { unused_reads }, drops_unused, ..Self::default() };
+    }
+
+    /// Whether reading the pages of this round has cost more than keeping them has saved.
+    pub fn was_wasteful(&self) -> bool {
+        self.unused_pages > READS_PER_FAULT * (self.kept_pages - self.unused_pages + 1)
     }
 
     /// # Safety
     /// The range is writable anonymous memory that nothing uses.
-    pub unsafe fn clear(&mut self, range: Range<usize>, keeps_pages: bool) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            // Locked pages cannot be given back.
-            if keeps_pages || mm::madvise(pointer(range.start), range.len(), Advice::LinuxDontNeed).is_err() {
-                self.kept_pages += range.len() / PAGE;
-                self.unused_reads += range.step_by(PAGE).filter(|&page| !update(&ZEROS, pointer(page).cast())).count();
+    pub unsafe fn clear(&mut self, range: Range<usize>) {
+        let mut unused_from = range.start;
+        for page in range.clone().step_by(PAGE).chain([range.end]) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                if page == range.end || update(&ZEROS, pointer(page).cast()) {
+                    let unused = std::mem::replace(&mut unused_from, page + PAGE)..page;
+                    self.kept_pages += usize::from(page < range.end);
+                    if self.drops_unused {
+                        give_back(unused);
+                    } else {
+                        self.kept_pages += unused.len() / PAGE;
+                        self.unused_pages += unused.len() / PAGE;
+                    }
+                }
             }
         }
     }

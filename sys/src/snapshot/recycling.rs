@@ -1,7 +1,7 @@
 //! Gives a new mapping the cleared pages of one like it from before the latest restore, which saves their faults.
 //!
 //! The kernel still makes every mapping and chooses its address. The pages wait elsewhere and are moved in afterwards, so
-//! an access outside the process's own mappings faults as it always would.
+//! an access outside the process's own mappings faults as it always would. Pages that are purged stay too, and are cleared.
 
 use std::ffi::c_int;
 use std::ops::Range;
@@ -18,8 +18,11 @@ const SLOT_BYTES: usize = 16 << 30;
 const TABLE_BYTES: usize = 2 << 20;
 /// Fewer pages fault in more quickly than they are moved.
 const LEAST_PAGES: usize = 2;
-const MOST_PARKED_PAGES: usize = (128 << 20) / PAGE;
+const MOST_PARKED_PAGES: usize = (256 << 20) / PAGE;
 const MOST_UNUSED_RESTORES: u32 = 32;
+/// A purge of more resident pages than this gives them back, since a trace could otherwise run the machine out of memory.
+const MOST_PURGED_PAGES: usize = 8192;
+const READ_WRITE: c_int = libc::PROT_READ | libc::PROT_WRITE;
 
 /// A mapping that is in use, or whose pages are parked in its slot of the reserved space.
 #[derive(Clone)]
@@ -28,6 +31,8 @@ struct Slot {
     whole: Range<usize>,
     rest: Range<usize>,
     flags: c_int,
+    /// All of it has been writable since it was made.
+    is_writable: bool,
     wear: Wear,
     /// `None` while it is in use.
     parked_for: Option<u32>,
@@ -38,6 +43,7 @@ pub(super) struct Slots([Option<Slot>; SLOTS]);
 
 /// It is set only in a process with a snapshot.
 static STATE: OnceLock<Mutex<Slots>> = OnceLock::new();
+static PAGE_MAP: OnceLock<PageMap> = OnceLock::new();
 
 fn with_slots(action: impl FnOnce(&mut Slots)) {
     if let Some(slots) = STATE.get() {
@@ -45,8 +51,9 @@ fn with_slots(action: impl FnOnce(&mut Slots)) {
     }
 }
 
-pub(super) fn start() {
+pub(super) fn start(page_map: PageMap) -> &'static PageMap {
     STATE.get_or_init(|| Mutex::new(Slots([const { None }; SLOTS])));
+    PAGE_MAP.get_or_init(|| page_map)
 }
 
 pub(crate) fn is_on() -> bool {
@@ -68,13 +75,17 @@ impl Slot {
     /// Says whether the pages are now parked.
     unsafe fn park(&mut self, index: usize, page_map: &PageMap, room: usize) -> bool {
         let (rest, mut touched) = (self.rest.clone(), 0);
+        self.wear.begin_round();
         // SAFETY: nothing uses the mapping any more. It is cleared only once it has proved to be whole and writable.
         unsafe {
-            self.wear.is_worth_keeping()
-                && page_map.each_touched(rest.clone(), |run| touched += run.len() / PAGE).is_ok()
+            mm::mprotect(pointer(rest.start), rest.len(), MprotectFlags::READ | MprotectFlags::WRITE).is_ok()
+                && page_map
+                    .each_touched(rest.clone(), |run| {
+                        touched += run.len() / PAGE;
+                        (touched <= room).then(|| self.wear.clear(run));
+                    })
+                    .is_ok()
                 && (LEAST_PAGES..=room).contains(&touched)
-                && mm::mprotect(pointer(rest.start), rest.len(), MprotectFlags::READ | MprotectFlags::WRITE).is_ok()
-                && page_map.each_touched(rest.clone(), |run| self.wear.clear(run, true)).is_ok()
                 && move_pages(rest.start, self.parking(index), rest.len())
         }
     }
@@ -86,12 +97,14 @@ unsafe fn move_pages(from: usize, to: usize, bytes: usize) -> bool {
 }
 
 impl Slots {
-    /// Puts these in the place of the slots that a restore has brought back. Returns the size of what is parked, in pages.
-    pub(super) fn offer(self) -> usize {
-        let pages = self.0.iter().flatten().map(|slot| slot.rest.len() / PAGE).sum();
-        start();
+    /// The size of what is parked.
+    pub(super) fn pages(&self) -> usize {
+        self.0.iter().flatten().map(|slot| slot.rest.len() / PAGE).sum()
+    }
+
+    /// Puts these in the place of the slots that a restore has brought back.
+    pub(super) fn offer(self) {
         with_slots(|slots| *slots = self);
-        pages
     }
 
     /// Of a mapping that is cut in two, the larger part stays.
@@ -121,7 +134,9 @@ pub unsafe fn mapped(start: usize, bytes: usize, access: c_int, flags: c_int) {
         }
         let fitting = slots.0.iter().enumerate().filter_map(|(index, slot)| Some((index, slot.clone()?)));
         let best = fitting.filter(|(_, slot)| slot.fits(&whole, flags)).max_by_key(|(_, slot)| slot.whole == whole);
-        let mut new = Slot { whole: whole.clone(), rest: whole, flags, wear: Wear::default(), parked_for: None };
+        let is_writable = access == READ_WRITE;
+        let mut new =
+            Slot { whole: whole.clone(), rest: whole, flags, is_writable, wear: Wear::default(), parked_for: None };
         if let Some((index, old)) = best {
             let (to, bytes) = (start + old.rest.start - old.whole.start, old.rest.len());
             // SAFETY: zeros take the place of zeros in a mapping that is not in use yet. A move that fails may have
@@ -131,7 +146,7 @@ pub unsafe fn mapped(start: usize, bytes: usize, access: c_int, flags: c_int) {
                     libc::mmap(pointer(to), bytes, access, flags | libc::MAP_FIXED, -1, 0);
                     return;
                 }
-                if access != libc::PROT_READ | libc::PROT_WRITE {
+                if !is_writable {
                     libc::mprotect(pointer(to), bytes, access);
                 }
             }
@@ -144,6 +159,36 @@ pub unsafe fn mapped(start: usize, bytes: usize, access: c_int, flags: c_int) {
 /// Is told of the pages that are unmapped or remapped.
 pub fn forget(pages: Range<usize>) {
     with_slots(|slots| slots.cut(&pages));
+}
+
+/// Is told of each `mprotect`, before it is made.
+pub fn protecting(pages: Range<usize>, access: c_int) {
+    with_slots(|slots| {
+        let hit = slots.0.iter_mut().flatten().filter(|it| it.rest.start < pages.end && pages.start < it.rest.end);
+        hit.filter(|it| it.parked_for.is_none()).for_each(|slot| slot.is_writable &= access == READ_WRITE);
+    });
+}
+
+/// Does what `MADV_DONTNEED` would, but keeps the pages. Returns false if the kernel has to do it.
+///
+/// # Safety
+/// The caller gives up the contents.
+pub unsafe fn purge(pages: Range<usize>) -> bool {
+    let mut is_ours = false;
+    with_slots(|slots| {
+        let holds = |it: &Slot| it.rest.start <= pages.start && pages.end <= it.rest.end;
+        is_ours = slots.0.iter().flatten().any(|it| it.parked_for.is_none() && it.is_writable && holds(it));
+    });
+    let (mut touched, mut wear) = (0, Wear::default());
+    let mut clear = |run: Range<usize>| {
+        touched += run.len() / PAGE;
+        // SAFETY: it is writable anonymous memory.
+        (touched <= MOST_PURGED_PAGES).then(|| unsafe { wear.clear(run) });
+    };
+    let page_map = PAGE_MAP.get().filter(|_| is_ours && pages.start.is_multiple_of(PAGE));
+    page_map.is_some_and(|map| map.each_touched(pages, &mut clear).is_ok())
+        && touched <= MOST_PURGED_PAGES
+        && !wear.was_wasteful()
 }
 
 /// Clears and parks the mappings that are in use, except inside the `snapshot`. `None` if a thread was ended in here.

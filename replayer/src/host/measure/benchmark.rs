@@ -3,7 +3,7 @@
 use super::extent::Extent;
 use crate::host::supervisor::{Stop, Supervisor};
 use crate::protocol::batch::Batch;
-use crate::protocol::message::{Job, Mode};
+use crate::protocol::message::Mode;
 use crate::protocol::timing::Settings;
 use crate::{Candidate, Options, Status, Verdict};
 
@@ -43,7 +43,7 @@ impl Subject {
     pub fn start(&mut self, worker: &mut Option<Supervisor>, batch: &mut Batch, options: &Options, settings: Settings) {
         if worker.is_none() && self.failure.is_none() {
             let fresh = self.idle.pop().map_or_else(|| Supervisor::new(&self.candidate), Ok).and_then(|mut fresh| {
-                fresh.start(Job { candidate: self.candidate.clone(), mode: Mode::Time(settings) }, options)?;
+                fresh.start(&self.candidate, Mode::Time(settings), options)?;
                 Ok(fresh)
             });
             *worker = fresh.map_err(|cause| self.drop_out(cause.into())).ok();

@@ -13,7 +13,7 @@ use lmatrace::{Checked, Concurrency, Event, Header, Op, ProcessId, Profile};
 use crate::host::compile::Compiler;
 use crate::host::images::{self, Pass};
 use crate::host::supervisor::{Stop, Supervisor};
-use crate::protocol::message::{Check, Job, Mode};
+use crate::protocol::message::{Check, Mode};
 use crate::worker;
 use crate::{Candidate, Kind, Observed, Options, Signature, Status, Verdict};
 use admission::Admission;
@@ -41,6 +41,8 @@ pub struct Image {
     refused_before_cycle: u64,
     /// Kept only where the contract promises to give memory back.
     resident_at_snapshot: Option<u64>,
+    /// An earlier session has left its worker waiting for more events.
+    is_paused: bool,
 }
 
 /// One library of the candidate.
@@ -71,7 +73,6 @@ pub struct Session<'a> {
 #[derive(Default)]
 struct Totals {
     symbols: Vec<String>,
-    served: u64,
     /// The resident bytes of all workers.
     resident: u64,
     /// Whether the trace makes the system refuse memory at all, and whether any such event never took effect.
@@ -178,6 +179,38 @@ impl<'a> Session<'a> {
         Ok(self.conclude(stop))
     }
 
+    /// Runs further events of a process. Unless they are the last or the run stops, its worker then waits for more.
+    pub fn run_more(
+        mut self,
+        image: &mut Option<Image>,
+        events: impl Iterator<Item = Result<Checked, lmatrace::Error>>,
+        is_last: bool,
+    ) -> Result<Observed, lmatrace::Error> {
+        let mut running = image.take().unwrap_or_else(|| self.begin(0));
+        let (mut outcome, mut latest) = (Ok(()), 0);
+        for checked in events {
+            let checked = checked?;
+            (outcome, latest) = (self.push(&mut running, &checked), checked.number);
+            if outcome.is_err() {
+                break;
+            }
+        }
+        let end = |()| if is_last { self.finish(&mut running, latest) } else { self.pause(&mut running) };
+        let stop = outcome.and_then(end).err().map(|stop| self.abandon(&mut running, stop));
+        *image = running.is_paused.then_some(running).filter(|_| stop.is_none());
+        Ok(self.conclude(stop))
+    }
+
+    fn pause(&mut self, image: &mut Image) -> Result<(), Stop> {
+        let supervisor = self.settle(image, false)?;
+        supervisor.take_observations(&mut self.run);
+        supervisor.batch.details.clear();
+        self.run.coverage = supervisor.take_coverage();
+        (self.run.verdict.refused, self.run.served) = (supervisor.tally.refused, supervisor.tally.served);
+        (image.is_paused, image.resident) = (true, 0);
+        Ok(())
+    }
+
     #[inline(always)]
     fn compile(&mut self, image: &mut Image, checked: &Checked) -> Result<(), Stop> {
         image.compiler.push(checked);
@@ -197,8 +230,10 @@ impl<'a> Session<'a> {
     fn submit<'i>(&mut self, image: &'i mut Image, is_last: bool) -> Result<&'i mut Supervisor, Stop> {
         let supervisor = match &mut image.supervisor {
             Some(supervisor) => {
-                supervisor.wait()?;
-                self.check_memory(&mut image.resident, supervisor.resident_bytes())?;
+                if !std::mem::take(&mut image.is_paused) {
+                    supervisor.wait()?;
+                    self.check_memory(&mut image.resident, supervisor.resident_bytes())?;
+                }
                 supervisor
             }
             vacant => vacant.insert(self.start_worker()?),
@@ -236,7 +271,7 @@ impl<'a> Session<'a> {
             is_observed: self.is_observed,
             imports: imports.clone(),
         };
-        supervisor.start(Job { candidate: candidate.clone(), mode: Mode::Check(check) }, &self.options)?;
+        supervisor.start(candidate, Mode::Check(check), &self.options)?;
         Ok(supervisor)
     }
 
@@ -263,7 +298,8 @@ impl<'a> Session<'a> {
             && self.watches(Kind::NullWithoutCause)
             && self.header.profile == Profile::Manual;
         let (verdict, tally) = (&mut self.run.verdict, supervisor.tally);
-        self.totals.served += tally.served;
+        self.run.was_reset = supervisor.was_reset();
+        self.run.served += tally.served;
         verdict.refused += tally.refused;
         verdict.sampled += tally.sampled;
         verdict.output = supervisor.output().or(verdict.output.take());
@@ -309,7 +345,7 @@ impl<'a> Session<'a> {
                 "the preemption of event {event} no longer applies, since that call never came to its place; \
                  `lma-lab explore schedules` tries the same calls under the schedules of this build"
             )),
-            None if self.totals.served == 0 && refused > 0 && !self.totals.injects => {
+            None if self.run.served == 0 && refused > 0 && !self.totals.injects => {
                 incomplete("it refused every request, so nothing was checked")
             }
             None => return self.run,

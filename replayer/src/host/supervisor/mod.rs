@@ -134,24 +134,24 @@ impl Supervisor {
         })
     }
 
-    pub fn start(&mut self, mut job: Job, options: &Options) -> io::Result<()> {
+    pub fn start(&mut self, candidate: &Candidate, mut mode: Mode, options: &Options) -> io::Result<()> {
         self.is_idle &= options.resets && self.earlier_jobs < MOST_RESETS;
         self.end()?;
         self.options.clone_from(options);
-        if let Mode::Check(check) = &mut job.mode {
+        if let Mode::Check(check) = &mut mode {
             check.options.resets &= self.failed_resets < MOST_FAILED_RESETS;
         }
         self.spawner.reset();
         self.spawner.shared().is_quick.store(options.is_quick.into(), Relaxed);
-        self.is_timed = matches!(job.mode, Mode::Time(_));
+        self.is_timed = matches!(mode, Mode::Time(_));
         self.batch.details.clear();
         self.meter = HeapMeter::default();
         (self.is_running, self.tally, self.census) = (true, Tally::default(), None);
         let is_reused = std::mem::take(&mut self.is_idle);
         self.earlier_jobs = if is_reused { self.earlier_jobs + 1 } else { 0 };
-        self.spawner.send(&match job.mode {
+        self.spawner.send(&match mode {
             Mode::Check(check) if is_reused => Order::Restart(Box::new(check)),
-            _ => Order::Start(Box::new(job)),
+            mode => Order::Start(Box::new(Job { candidate: candidate.clone(), mode })),
         })
     }
 
@@ -304,6 +304,10 @@ impl Supervisor {
         self.spawner.shared().repeats.store(is_repeating.into(), Relaxed);
     }
 
+    pub fn was_reset(&self) -> bool {
+        self.earlier_jobs > 0
+    }
+
     pub fn has_unfired_fault(&self) -> bool {
         self.spawner.shared().faults_unfired.load(Relaxed) != 0
     }
@@ -314,10 +318,11 @@ impl Supervisor {
 
     /// Adds what the steps of the latest batch did, but for repetitions of events that are there already.
     pub fn take_observations(&self, run: &mut Observed) {
-        let Observed { observations, accesses, turns, repeated_calls, was_reset, .. } = run;
-        *was_reset = self.earlier_jobs > 0;
+        let Observed { observations, accesses, turns, repeated_calls, .. } = run;
         let shared = self.spawner.shared();
-        accesses.extend(shared.take_log().filter_map(|point| {
+        let log = shared.take_log();
+        accesses.reserve(log.size_hint().0);
+        accesses.extend(log.filter_map(|point| {
             Some(Access {
                 event: self.batch.details.get(point.step as usize)?.event,
                 site: point.site,

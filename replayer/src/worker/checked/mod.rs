@@ -9,7 +9,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{OnceLock, RwLock};
+use std::sync::{Mutex, OnceLock, RwLock};
 
 use lma_candidate::calls::Heap;
 use lma_candidate::{Candidate, DefaultHeap, Does, Role};
@@ -22,7 +22,7 @@ use crate::protocol::shared::{Progress, View};
 
 pub struct Checker {
     heap: Heap,
-    candidate: Candidate,
+    candidate: &'static Candidate,
     settings: Check,
     described: described::Described,
     shadow: Shadow,
@@ -47,13 +47,26 @@ struct Seen {
     novelty: OnceLock<Novelty>,
 }
 
+/// An empty model that a snapshot holds, so that no job has to map one.
+static SPARE_MODEL: Mutex<Option<(Shadow, Mapping<Cell>)>> = Mutex::new(None);
+
+fn take_model() -> io::Result<(Shadow, Mapping<Cell>)> {
+    let spare = SPARE_MODEL.lock().expect("a panic ends the worker").take();
+    spare.map_or_else(|| Ok((Shadow::new()?, Mapping::new(1 << 16)?)), Ok)
+}
+
+pub fn prepare_model() {
+    let model = take_model().ok();
+    *SPARE_MODEL.lock().expect("a panic ends the worker") = model;
+}
+
 impl Checker {
-    pub fn new(heap: Heap, candidate: Candidate, settings: Check, base: usize) -> io::Result<Self> {
-        let (shadow, cells) = (Shadow::new()?, RwLock::new(Mapping::new(1 << 16)?));
+    pub fn new(heap: Heap, candidate: &'static Candidate, settings: Check, base: usize) -> io::Result<Self> {
+        let (shadow, cells) = take_model().map(|(shadow, cells)| (shadow, RwLock::new(cells)))?;
         super::faults::redirect(base, &settings.imports)?;
         shift_layout(settings.options.shift)?;
         let resident_at_start = peak_resident_bytes();
-        let described = described::Described::new(&candidate);
+        let described = described::Described::new(candidate);
         Ok(Self { heap, described, candidate, settings, shadow, cells, resident_at_start, seen: Seen::default() })
     }
 }
@@ -95,7 +108,8 @@ impl Executor for Checker {
             let larger = Mapping::<Cell>::new(count * 4)?;
             let live = cells.iter().zip(larger.iter()).filter_map(|(old, new)| Some((Block::load(old)?, new)));
             live.for_each(|(block, cell)| block.store(cell));
-            *cells = larger;
+            // The first cells may be a part of a snapshot, which must stay mapped.
+            std::mem::replace(&mut *cells, larger).leak();
         }
         Ok(())
     }
