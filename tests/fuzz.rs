@@ -312,6 +312,25 @@ fn state_that_outlasts_a_reset_neither_makes_a_finding_nor_hides_one() {
 }
 
 #[test]
+fn a_bug_that_no_single_trace_reaches_is_found_on_an_aged_heap() {
+    let lab = Lab::new();
+    // One trace hardly ever has so many `maintain` events.
+    lab.write(
+        "it.c",
+        "#include <stdlib.h>
+        static int trims;
+        void *it_malloc(size_t size) { return trims > 45 ? (char *)malloc(size) + 1 : malloc(size); }
+        void it_free(void *block) { free(block); }
+        void it_maintain(void) { trims++; }",
+    );
+    let more = "[contract]\nthreads = false\nreclaims = false\n[[function]]\nname = 'it_maintain'\ndoes = 'maintain'";
+    lab.write("it.toml", format!("sources = ['it.c']\nprefix = 'it_'\n{more}"));
+    let outcome = fuzz(&lab, "-a it.toml --max-findings 1");
+    assert!(outcome["continued_traces"].as_u64() > Some(0), "{outcome}");
+    assert_eq!(lab.read(outcome["findings"][0]["trace"].as_str().unwrap()).matches("maintain").count(), 46);
+}
+
+#[test]
 fn a_search_tries_the_constants_of_the_code_and_names_what_it_never_reached() {
     let lab = Lab::new();
     lab.write(

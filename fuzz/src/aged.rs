@@ -73,7 +73,7 @@ impl AgedHeap {
 
     pub fn observe(&mut self, replayer: &Replayer, trace: &Trace, rng: &mut Rng) -> Result<Observed, lmatrace::Error> {
         self.replay.trace.events.push(Event::new(0, Op::Barrier));
-        if !self.left.is_empty() && rng.u8(..4) == 0 {
+        if rng.u8(..4) == 0 {
             self.make_holes(replayer.candidate().contract.remote_free, rng);
         }
         self.append(trace);
@@ -96,7 +96,7 @@ impl AgedHeap {
 
     /// Frees every nth block of a stretch of those that are left.
     fn make_holes(&mut self, has_remote_frees: bool, rng: &mut Rng) {
-        let (start, stride, mut index) = (rng.usize(..self.left.len()) * rng.usize(..2), rng.usize(1..=4), 0);
+        let (start, stride, mut index) = (rng.usize(..=self.left.len()) * rng.usize(..2), rng.usize(1..=4), 0);
         let is_chosen = |block: &mut Left| {
             index += 1;
             index % stride == 0 && (has_remote_frees || block.owner == 0)
@@ -143,5 +143,36 @@ impl AgedHeap {
         self.latest_object += live.len() as ObjectId;
         self.left_bytes += live.iter().flatten().map(|block| block.size).sum::<u64>();
         self.left.extend(live.into_iter().flatten());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use lmatrace::Origin;
+
+    use super::*;
+
+    #[test]
+    fn traces_that_share_names_make_a_valid_history() {
+        let after = |source, event| Event { after: Some(source), ..event };
+        let events = vec![
+            Event::new(0, Op::Attach),
+            Event::new(1, Op::malloc(1, 8)),
+            Event::new(2, Op::Attach),
+            Event::new(2, Op::malloc(2, 16)),
+            Event::new(2, Op::Detach),
+            after(2, Event::new(1, Op::free(2))),
+        ];
+        let trace = Trace { header: Header::new(Origin::Generated), events };
+        let (mut heap, rng) = (AgedHeap::new(&trace.header, Options::default()), &mut Rng::with_seed(1));
+        for _ in 0..9 {
+            heap.replay.trace.events.push(Event::new(0, Op::Barrier));
+            heap.append(&trace);
+        }
+        assert_eq!((heap.left.len(), heap.left_bytes, heap.latest_thread), (9, 72, 10));
+        heap.replay.trace.events.push(Event::new(0, Op::Barrier));
+        (0..3).for_each(|_| heap.make_holes(true, rng));
+        assert!(heap.left.len() < 9 && heap.left_bytes == 8 * heap.left.len() as u64);
+        assert_eq!(heap.history().validate().map_err(|cause| cause.to_string()), Ok(()));
     }
 }

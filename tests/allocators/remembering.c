@@ -42,6 +42,18 @@ __attribute__((constructor)) static void load(void)
     shared = has("shared_memory") ? (int *)map(PAGE, PROT_READ | PROT_WRITE, MAP_SHARED) : &calls;
 }
 
+/* A purge gives zeros, also where the pages cannot be written at the time, and touches nothing beside them. */
+static void purge(void)
+{
+    char *bytes = map(3 * BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE), *middle = bytes + BYTES;
+    soil(bytes), soil(middle), soil(middle + BYTES);
+    expect(!madvise(middle, BYTES, MADV_DONTNEED) && middle[-512] == 1 && middle[BYTES] == 1);
+    soil(middle);
+    expect(madvise(middle + 1, BYTES, MADV_DONTNEED) == -1 && !mprotect(middle, BYTES, PROT_NONE));
+    expect(!madvise(middle, BYTES, MADV_DONTNEED) && !mprotect(middle, BYTES, PROT_READ | PROT_WRITE));
+    soil(middle);
+}
+
 static void first_call(void)
 {
     pthread_key_t key;
@@ -52,6 +64,7 @@ static void first_call(void)
     expect(!mprotect(reserved, BYTES, PROT_READ | PROT_WRITE) && !munmap(trimmed, BYTES));
     soil(zeros), soil(early), soil(reserved), soil(trimmed + BYTES), soil(sbrk(BYTES));
     soil(map(BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE));
+    purge();
     if (has("own_thread"))
         pthread_create(&thread, NULL, linger, NULL);
     if (has("open_file"))
