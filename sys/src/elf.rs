@@ -1,12 +1,13 @@
 //! Reads what a library exports and imports, without running it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CStr;
 use std::path::Path;
 
 use object::elf::FileHeader64;
-use object::read::elf::FileHeader;
+use object::read::elf::{ElfFile64, FileHeader, Sym};
 use object::{
-    Architecture, LittleEndian, Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ObjectSymbolTable,
+    Architecture, LittleEndian, Object, ObjectKind, ObjectSection, ObjectSegment, ObjectSymbol, ReadCache,
     RelocationTarget, SegmentFlags,
 };
 
@@ -21,16 +22,35 @@ pub struct Import {
 
 /// None for a file that is no library.
 pub fn imports(path: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<Import> {
-    let Ok(file) = std::fs::File::open(path).map(object::ReadCache::new) else { return Vec::new() };
-    let Ok(file) = object::File::parse(&file) else { return Vec::new() };
-    let wanted = file.dynamic_symbols().filter(|symbol| symbol.name().is_ok_and(&is_wanted));
-    let wanted: BTreeSet<_> = wanted.map(|symbol| symbol.index().0).collect();
+    let Ok(file) = std::fs::File::open(path).map(ReadCache::new) else { return Vec::new() };
+    let Ok(file) = ElfFile64::parse(&file) else { return Vec::new() };
+    let wanted: BTreeMap<_, _> = dynamic_symbols(&file, is_wanted).map(|it| (it.index, it)).collect();
     let import = |(offset, relocation): (u64, object::Relocation)| {
         let RelocationTarget::Symbol(index) = relocation.target() else { return None };
-        let symbol = file.dynamic_symbol_table().filter(|_| wanted.contains(&index.0))?.symbol_by_index(index).ok()?;
-        Some(Import { name: symbol.name().ok()?.into(), offset: offset as usize, is_defined: !symbol.is_undefined() })
+        let Symbol { name, is_defined, .. } = wanted.get(&index.0)?;
+        Some(Import { name: (*name).into(), offset: offset as usize, is_defined: *is_defined })
     };
     file.dynamic_relocations().into_iter().flatten().filter_map(import).collect()
+}
+
+struct Symbol<'a> {
+    index: usize,
+    name: &'a str,
+    is_defined: bool,
+}
+
+/// It reads all names at once. One by one, each would take two system calls, and every worker's start depends on this.
+fn dynamic_symbols<'a>(
+    file: &ElfFile64<'a, LittleEndian, &'a ReadCache<std::fs::File>>,
+    is_wanted: impl Fn(&str) -> bool,
+) -> impl Iterator<Item = Symbol<'a>> {
+    let table = file.elf_dynamic_symbol_table();
+    let names = file.section_by_index(table.string_section()).and_then(|names| names.data()).unwrap_or_default();
+    table.symbols().iter().enumerate().filter_map(move |(index, symbol)| {
+        let name =
+            CStr::from_bytes_until_nul(names.get(symbol.st_name(LittleEndian) as usize..)?).ok()?.to_str().ok()?;
+        is_wanted(name).then_some(Symbol { index, name, is_defined: !symbol.is_undefined(LittleEndian) })
+    })
 }
 
 /// Where a library keeps the `Elf64_Sym` of a function that it exports.
@@ -43,22 +63,19 @@ pub(crate) struct Definition {
 
 /// One for each version of a function. None for a file that is no library.
 pub(crate) fn definitions(path: &Path, is_wanted: impl Fn(&str) -> bool) -> Vec<Definition> {
-    let Ok(file) = std::fs::File::open(path).map(object::ReadCache::new) else { return Vec::new() };
-    let Ok(file) = object::File::parse(&file) else { return Vec::new() };
+    let Ok(file) = std::fs::File::open(path).map(ReadCache::new) else { return Vec::new() };
+    let Ok(file) = ElfFile64::parse(&file) else { return Vec::new() };
     let Some(table) = file.section_by_name(".dynsym").map(|table| table.address()) else { return Vec::new() };
     let is_beside_code = file.segments().any(|segment| {
         let is_code = matches!(segment.flags(), SegmentFlags::Elf { p_flags } if p_flags & object::elf::PF_X != 0);
         is_code && (segment.address()..segment.address() + segment.size()).contains(&table)
     });
-    let definition = |symbol: object::Symbol<'_, '_, _>| {
-        let name = symbol.name().ok().filter(|name| !symbol.is_undefined() && is_wanted(name))?.into();
-        Some(Definition {
-            name,
-            offset: table as usize + symbol.index().0 * size_of::<libc::Elf64_Sym>(),
-            is_beside_code,
-        })
+    let definition = |Symbol { index, name, .. }| Definition {
+        name: name.into(),
+        offset: table as usize + index * size_of::<libc::Elf64_Sym>(),
+        is_beside_code,
     };
-    file.dynamic_symbols().filter_map(definition).collect()
+    dynamic_symbols(&file, is_wanted).filter(|symbol| symbol.is_defined).map(definition).collect()
 }
 
 /// Its functions, and its tables if it is a port.
@@ -80,7 +97,7 @@ pub fn exports(path: &Path) -> Result<BTreeSet<String>, String> {
 
 /// Whether it is an ELF file for another processor than x86-64. Only its header is read.
 pub fn is_foreign(path: &Path) -> bool {
-    let Ok(file) = std::fs::File::open(path).map(object::ReadCache::new) else { return false };
+    let Ok(file) = std::fs::File::open(path).map(ReadCache::new) else { return false };
     match object::FileKind::parse(&file) {
         Ok(object::FileKind::Elf64) => FileHeader64::<LittleEndian>::parse(&file)
             .is_ok_and(|header| header.e_machine(LittleEndian) != object::elf::EM_X86_64),
