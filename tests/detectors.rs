@@ -75,6 +75,24 @@ fn valgrind_sees_a_malloc_of_the_plain_name_whatever_the_user_has_set() {
 }
 
 #[test]
+fn msan_reports_what_nothing_has_set_and_not_what_uninstrumented_code_has() {
+    if !is_there("clang", Command::new("clang").arg("--version").output().is_ok()) {
+        return;
+    }
+    let lab = careless("");
+    let with = |flag: &str| lab.manifest("it.toml", "uninitialised.c", "", &format!("cflags = ['-D{flag}']"));
+    for (flag, function) in [("MARKED", "it_malloc"), ("OF_THE_HEAP", "look_at"), ("OF_THE_STACK", "look_at")] {
+        with(flag);
+        expect(&lab, "msan", &[], &format!("FAIL detector:msan:use-of-uninitialized-value:{function}"));
+    }
+    let found = lab.run("minimize it.txt -a it.toml --detector msan -o less.txt --json").json();
+    assert_eq!(lab.reproduce(&found["reproducer"], ""), 1);
+    with("SOUND");
+    expect(&lab, "msan", &[], "PASS");
+    expect(&lab, "msan", &[("CLANG", "missing")], "BLOCKED msan cannot be used: run `apt install clang`");
+}
+
+#[test]
 fn a_sanitizer_that_cannot_see_the_code_is_blocked() {
     let lab = careless("cflags = ['-DATTRIBUTE=__attribute__((no_sanitize(\"address\", \"undefined\", \"thread\")))']");
     for tool in ["asan", "ubsan", "tsan"] {

@@ -140,7 +140,7 @@ impl Candidate {
             sanitizer => {
                 let (built, sources) =
                     self.variant(Variant::Sanitized(sanitizer)).zip(self.sources).expect("it has sources");
-                (built?, Some(sanitizer.runtime(|| sources.compiler())?))
+                (built?, (tool != Tool::Msan).then(|| sanitizer.runtime(|| sources.compiler())).transpose()?)
             }
         };
         candidate.contract.weaken_for_detector();

@@ -35,13 +35,14 @@ pub enum Tool {
     Asan,
     Ubsan,
     Tsan,
+    Msan,
     Valgrind,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Detector {
     pub tool: Tool,
-    /// A sanitizer's runtime, which has to be there from the start of the process.
+    /// A sanitizer's runtime, which has to be there from the start of the process. MemorySanitizer's is in the library.
     pub(crate) runtime: Option<PathBuf>,
     pub(crate) plain_library: PathBuf,
 }
@@ -75,6 +76,11 @@ impl Detector {
     /// The command that runs `program` under it. Reports go to `report_path`, or else to standard error.
     pub fn command(&self, program: PathBuf, report_path: Option<&str>) -> Command {
         let Some(runtime) = &self.runtime else {
+            if self.tool == Tool::Msan {
+                let mut command = Command::new(program);
+                command.env_remove("LD_PRELOAD");
+                return command;
+            }
             let mut valgrind = Command::new("valgrind");
             valgrind.args([
                 "--quiet",

@@ -28,6 +28,13 @@ pub fn cxx() -> Command {
     tool("CXX", "c++")
 }
 
+/// For MemorySanitizer, which gcc lacks. It is `usual` if that is a Clang.
+pub fn clang(usual: Command) -> Command {
+    let is_clang =
+        |word: &OsString| Path::new(word).file_name().is_some_and(|it| it.to_string_lossy().contains("clang"));
+    if words(&usual).iter().any(is_clang) { usual } else { tool("CLANG", "clang") }
+}
+
 /// The names of one package on Debian and Ubuntu, on Fedora, and on Arch. It is shown as the way to install it.
 #[derive(Clone, Copy)]
 pub struct Packages<'a>(pub &'a str, pub &'a str, pub &'a str);

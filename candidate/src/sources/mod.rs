@@ -180,9 +180,19 @@ impl Sources {
             return Ok(library);
         }
         let library = match self.cargo() {
-            Some(cargo) => self.build_crate(cargo, variant)?,
-            None => self.with_units(|units| units.build(variant))?,
+            Some(cargo) => self.build_crate(cargo, variant),
+            None => self.with_units(|units| units.build(variant)),
         };
+        let library = library.map_err(|error| match (error, variant) {
+            // Rust before 1.90, and that of some distributions, links without LLVM.
+            (Error::BadInput(text), Variant::Sanitized(Tool::Tsan)) if self.is_crate() => Error::Blocked(format!(
+                "tsan cannot be used: a crate needs a toolchain that links with rust-lld; {text}"
+            )),
+            (Error::BadInput(text), Variant::Sanitized(Tool::Msan)) => {
+                Error::Blocked(format!("msan cannot be used: it needs Clang 14 or later, with which {text}"))
+            }
+            (error, _) => error,
+        })?;
         // This takes seconds for a large library, which are better spent now than in a search's time.
         (variant == Variant::Scheduled).then(|| crate::call_sites::call_sites(&library));
         self.adopt(&[(variant, library.clone())]);
@@ -192,14 +202,7 @@ impl Sources {
     fn build_crate(&self, cargo: &Cargo, variant: Variant) -> Result<PathBuf, Error> {
         let located = cargo.locate(&self.directory)?;
         let (folder, _lock) = cache::folder(located.1.manifest_path.as_os_str().as_encoded_bytes())?;
-        let built = cargo.wrap(&self.directory, located, &folder)?.build(&Settings::of(variant)?);
-        let (built, log) = built.map_err(|error| match (error, variant) {
-            // Rust before 1.90, and that of some distributions, links without LLVM.
-            (Error::BadInput(text), Variant::Sanitized(Tool::Tsan)) => Error::Blocked(format!(
-                "tsan cannot be used: a crate needs a toolchain that links with rust-lld; {text}"
-            )),
-            (error, _) => error,
-        })?;
+        let (built, log) = cargo.wrap(&self.directory, located, &folder)?.build(&Settings::of(variant)?)?;
         let bytes = std::fs::read(&built).map_err(|cause| cache::blocked(&built, cause))?;
         cache::make_logged(&format!("lib{variant}.so"), &bytes, |library| {
             std::fs::write(library, &bytes).map(|()| log).map_err(|cause| cache::blocked(library, cause))

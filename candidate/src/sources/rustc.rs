@@ -30,6 +30,8 @@ pub struct Settings {
     last: &'static [&'static str],
     /// For what build scripts compile.
     cc: Vec<&'static str>,
+    /// It decides which compiler that takes.
+    variant: Option<Variant>,
     link: Vec<String>,
 }
 
@@ -38,7 +40,7 @@ impl Settings {
         // The passes that `-Cpasses` names do not run at link time.
         let profile = vec![("LTO", "off"), ("CODEGEN_UNITS", "1")];
         let link = || Ok::<_, Error>(variant.link_arguments()?.iter().map(|it| it.to_string_lossy().into()).collect());
-        let usual = Self { profile, cc: variant.compile_flags().into(), ..Self::default() };
+        let usual = Self { profile, cc: variant.compile_flags().into(), variant: Some(variant), ..Self::default() };
         let blocks = ["-Cpasses=sancov-module", "-Cllvm-args=-sanitizer-coverage-level=3"];
         Ok(match variant {
             Variant::Plain | Variant::Sanitized(Tool::Valgrind) => Self::default(),
@@ -86,6 +88,15 @@ impl Settings {
                 let link = [link()?, passes.map(Into::into).into()].concat();
                 Self { profile: vec![("LTO", "fat")], last: &["-Clinker-plugin-lto"], link, ..usual }
             }
+            Variant::Sanitized(Tool::Msan) => Self {
+                rustc: vec![
+                    "-Cpasses=forceattrs msan<kernel;eager-checks>",
+                    "-Cllvm-args=-force-attribute=sanitize_memory",
+                    "-Copt-level=0",
+                ],
+                link: link()?,
+                ..usual
+            },
             // Rust has no UBSan. These turn on its own checks for overflow, alignment and unsafe preconditions.
             Variant::Sanitized(Tool::Ubsan) => {
                 Self { rustc: vec!["-Cdebug-assertions", "-Coverflow-checks"], link: link()?, ..usual }
@@ -149,10 +160,11 @@ impl Wrapper {
         let mut linker = cc();
         linker.args(objects);
         let compile = include_str!("../../runtime/cargo/cc.sh");
+        let variant = settings.variant.unwrap_or(Variant::Plain);
         let scripts = [
             script("rustc", include_str!("../../runtime/cargo/rustc.sh"), None, &for_rustc)?,
-            script("cc", compile, Some(cc()), &for_cc)?,
-            script("c++", compile, Some(cxx()), &for_cc)?,
+            script("cc", compile, Some(variant.compiler(cc())), &for_cc)?,
+            script("c++", compile, Some(variant.compiler(cxx())), &for_cc)?,
             script("cc", include_str!("../../runtime/cargo/link.sh"), Some(linker), &for_linker)?,
         ];
         // Cargo does not see what the scripts add, so each set of them has a folder of its own.

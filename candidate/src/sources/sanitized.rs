@@ -25,7 +25,7 @@ const SUPPORT_LIBRARIES: [&str; 15] = [
     "hwloc",
 ];
 /// The names of the functions that a sanitizer calls to check an operation go on with one of these.
-const CHECKS: [&str; 7] = ["report", "load", "store", "mem", "read", "write", "atomic"];
+const CHECKS: [&str; 8] = ["report", "load", "store", "mem", "read", "write", "atomic", "warning"];
 /// A library that calls none of these has no memory to give out but its own variables.
 const MEMORY_SOURCES: [&str; 7] = ["mmap", "mmap64", "sbrk", "brk", "syscall", "malloc", "aligned_alloc"];
 

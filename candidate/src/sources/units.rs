@@ -63,8 +63,13 @@ impl Unit {
     }
 
     pub fn command(&self, variant: Variant) -> Command {
-        let mut command = self.compiler();
-        command.args(COMMON_FLAGS).args(&self.flags).args(variant.compile_flags()).arg(&self.file);
+        let mut command = variant.compiler(self.compiler());
+        command
+            .current_dir(&self.directory)
+            .args(COMMON_FLAGS)
+            .args(&self.flags)
+            .args(variant.compile_flags())
+            .arg(&self.file);
         command
     }
 
@@ -82,7 +87,7 @@ impl Unit {
 
     /// The command, the compiler's version and the preprocessed text, which covers every header.
     fn identity(&self, variant: Variant) -> Result<Vec<u8>, Error> {
-        let version = run(self.compiler().arg("--version"))?.stdout;
+        let version = run(variant.compiler(self.compiler()).arg("--version"))?.stdout;
         Ok([format!("{:?}", self.command(variant)).into_bytes(), version, self.preprocessed(variant)?].concat())
     }
 

@@ -2,11 +2,12 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::process::Command;
 
 use object::{Object, ObjectSymbol};
 use serde::{Deserialize, Serialize};
 
-use crate::toolchain::{cc, run};
+use crate::toolchain::{cc, clang, run};
 use crate::{Error, Tool, cache};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, Serialize, Deserialize)]
@@ -29,6 +30,7 @@ const SCHEDULE_RUNTIME: &str = concat!(
     include_str!("../../runtime/schedule/locks.c"),
     include_str!("../../runtime/schedule/system.c"),
 );
+const MEMORY_RUNTIME: &str = include_str!("../../runtime/memory.c");
 const GCOV_RUNTIME: &str = include_str!("../../runtime/gcov.c");
 
 impl Variant {
@@ -40,14 +42,31 @@ impl Variant {
             Variant::Gcov => &["--coverage", "-O0", "-fprofile-update=atomic"],
             Variant::Scheduled | Variant::Sanitized(Tool::Tsan) => &["-fsanitize=thread", "-fno-lto", "-w"],
             Variant::Sanitized(Tool::Asan) => &["-fsanitize=address", "-fno-lto", "-fno-omit-frame-pointer"],
+            // An optimiser may put any value in the place of an uninitialised one, and leave nothing to report.
+            Variant::Sanitized(Tool::Msan) => &[
+                "-fsanitize=kernel-memory",
+                "-fsanitize-memory-param-retval",
+                "-fno-discard-value-names",
+                "-fno-lto",
+                "-O0",
+                "-w",
+            ],
             Variant::Sanitized(Tool::Ubsan) => &["-fsanitize=undefined", "-fno-lto"],
         }
     }
 
-    /// No sanitizer's runtime is linked in: the worker loads it, or the scheduler's stands in for it.
+    /// The compiler for it, given the project's own.
+    pub(super) fn compiler(self, usual: Command) -> Command {
+        if self == Variant::Sanitized(Tool::Msan) { clang(usual) } else { usual }
+    }
+
+    /// No sanitizer's own runtime is linked in: the worker loads it, or one of the lab's stands in for it.
     pub(super) fn link_arguments(self) -> Result<Vec<OsString>, Error> {
         Ok(match self {
             Variant::Plain | Variant::Coverage => Vec::new(),
+            Variant::Sanitized(Tool::Msan) => {
+                vec!["-Wl,-Bsymbolic,--wrap=malloc".into(), runtime_object("memory", MEMORY_RUNTIME)?.into()]
+            }
             // The sanitizers refuse RTLD_DEEPBIND, so the library is bound to itself when it is linked.
             Variant::Sanitized(_) => vec!["-Wl,-Bsymbolic".into()],
             Variant::Gcov => vec!["--coverage".into(), runtime_object("gcov", GCOV_RUNTIME)?.into()],

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use lma_candidate::toolchain::Packages;
+use lma_candidate::toolchain::{Packages, cc, clang};
 use lma_candidate::{Candidate, Error, Tool};
 use lma_oracle::{Kind, Verdict};
 use lma_sys::elf;
@@ -28,8 +28,15 @@ pub fn with_detector(candidate: Candidate, tool: Tool) -> Result<Candidate, Erro
 }
 
 fn fixture(tool: Tool) -> Result<Verdict, Error> {
-    if tool == Tool::Valgrind && Command::new("valgrind").arg("--version").output().is_err() {
-        return Err(Error::Blocked(Packages("valgrind", "valgrind", "valgrind").to_string()));
+    let needed = match tool {
+        Tool::Valgrind => Some(("valgrind", Command::new("valgrind"))),
+        Tool::Msan => Some(("clang", clang(cc()))),
+        _ => None,
+    };
+    if let Some((package, mut program)) = needed
+        && program.arg("--version").output().is_err()
+    {
+        return Err(Error::Blocked(Packages(package, package, package).to_string()));
     }
     let candidate = Candidate::fixture(tool)?;
     // Starting a thread takes the lab's own locks, which would order the calls. So both threads start first.

@@ -113,7 +113,15 @@ impl Supervisor {
 
         let stacks: Vec<_> = raw.iter().map(|raw| self.stack(raw, &activities)).collect();
         let function = stacks.first().and_then(|stack| super::symbols::culprit(&stack.frames, &self.library));
-        let place = format!("{death}:{}", function.unwrap_or(self.call_of(activity)));
+        let function = function.unwrap_or(self.call_of(activity));
+        let innermost = stacks.first().and_then(|stack| stack.frames.first()?.function.as_deref());
+        if innermost == Some("__msan_warning") {
+            let place = format!("msan:use-of-uninitialized-value:{function}");
+            let finding =
+                Finding::new(Kind::Detector, Some(&place), "no report from msan", "an uninitialised value is used");
+            return self.located(finding, activity, stacks);
+        }
+        let place = format!("{death}:{function}");
         self.located(Finding::new(Kind::Crash, Some(&place), "a valid call returns", seen), activity, stacks)
     }
 

@@ -10,7 +10,7 @@ use procfs::process::{MMapPath, Process};
 use crate::Frame;
 
 /// Parts of the names of functions that only pass on a failure found by their caller.
-const REPORTING: [&str; 12] = [
+const REPORTING: [&str; 13] = [
     "abort",
     "assert",
     "panic",
@@ -21,6 +21,7 @@ const REPORTING: [&str; 12] = [
     "unwind",
     "_failed",
     "__libc_message",
+    "__msan_",
     "__tsan_",
     "__wrap_",
 ];
