@@ -389,6 +389,17 @@ fn a_duration_in_the_output_rules_nothing_out() {
 }
 
 #[test]
+fn a_program_that_prints_its_own_memory_rules_nothing_out() {
+    let lab = Lab::new();
+    let candidates = witnesses(&lab, &["plain"]);
+    // The size of the environment stands for a resident size that is the same in every run.
+    for script in ["echo heap: ${#DEFECT}", "echo $(($(env | wc -c) >> 20)) ${#DEFECT}"] {
+        let (result, ..) = compare_script(&lab, &candidates, script);
+        assert!(entry(&result, "plain")["real"].is_object(), "{result}");
+    }
+}
+
+#[test]
 fn outputs_replace_neither_an_input_nor_each_other() {
     let lab = Lab::new();
     lab.manifest("it.toml", "witness.c", "", "");

@@ -2,8 +2,7 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::hash::{DefaultHasher, Hasher};
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
@@ -16,6 +15,7 @@ use std::time::Duration;
 use lma_recorder::{Options, allocator_name};
 use rustix::process::{Pid, Signal, kill_process};
 
+use crate::output;
 use crate::runner::{self, Mode, Order, Role, Run, RunError, Server};
 use crate::served::NEARLY_ALL;
 
@@ -111,15 +111,9 @@ impl Program {
             return Ok((Run::read(&answer)?, 0));
         }
         let mut runner = runner.stdout(Stdio::piped()).spawn()?;
-        let mut output = BufReader::with_capacity(1 << 16, runner.stdout.take().expect("it is piped"));
-        let mut hash = DefaultHasher::new();
-        while let block @ [_, ..] = output.fill_buf()? {
-            hash.write(block);
-            let length = block.len();
-            output.consume(length);
-        }
+        let hash = output::hash(BufReader::with_capacity(1 << 16, runner.stdout.take().expect("it is piped")))?;
         runner.wait()?;
-        Ok((Run::read(&answer)?, hash.finish()))
+        Ok((Run::read(&answer)?, hash))
     }
 
     /// After Ctrl-C, waits until a server that another thread runs has stopped.

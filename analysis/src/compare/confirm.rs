@@ -214,7 +214,7 @@ impl Confirmation<'_> {
         if differences(trials, entries).iter().all(|&count| count == 0) {
             return Ok(());
         }
-        // The output may hold a coarse time, which a faster allocator changes rightly. Then a pause changes it too.
+        // The output may hold a coarse time or size, which another allocator changes rightly. Then this run changes it too.
         (self.progress)("checking that the program's output is stable", entries);
         let baseline = trials.iter_mut().find(|trial| entries[trial.entry].is_baseline).expect("it is never dropped");
         let shortest = baseline.timed.iter().map(|run| run.seconds).fold(f64::INFINITY, f64::min);

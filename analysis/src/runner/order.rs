@@ -34,7 +34,8 @@ pub enum Mode {
     Plain,
     /// Its calls are recorded. With `finds_allocators`, the trace is read again for [`Run::served`].
     Recorded { trace: OsString, options: lma_recorder::Options, finds_allocators: bool },
-    /// It is suspended for a moment after this long, which changes any duration that it prints.
+    /// It is suspended for a moment after this long, and has a larger environment. That changes any duration and any
+    /// figure of its resident memory that it prints.
     Paused(Duration),
 }
 

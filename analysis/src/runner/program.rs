@@ -25,6 +25,9 @@ use crate::workload::Workload;
 const TICK: Duration = Duration::from_millis(50);
 /// Long enough to change a time that a program prints in whole seconds.
 const PAUSE: Duration = Duration::from_millis(1100);
+/// Enough to change a resident size that it prints in whole mebibytes. The kernel takes no variable over 128 KiB.
+const PADDING_BYTES: usize = 1280 << 10;
+const VARIABLE_BYTES: usize = 64 << 10;
 
 static WAS_STOPPED: AtomicBool = AtomicBool::new(false);
 
@@ -113,7 +116,10 @@ fn plain(program: &[OsString], pause_after: Option<Duration>, driver: Option<Uni
     // SAFETY: the closure does nothing. It makes this a real fork, which does not pass on the runner's pages of code.
     unsafe { command.args(&program[1..]).pre_exec(|| Ok(())) };
     if pause_after.is_some() {
-        command.process_group(0);
+        // SAFETY: it only reads a limit.
+        let room = unsafe { libc::sysconf(libc::_SC_ARG_MAX) } as usize / 3 * 2;
+        let variables = (0..PADDING_BYTES.min(room) / VARIABLE_BYTES).map(|number| format!("LMA_LAB_PADDING_{number}"));
+        command.process_group(0).envs(variables.map(|name| (name, "x".repeat(VARIABLE_BYTES))));
     }
 
     let start = Instant::now();
