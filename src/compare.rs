@@ -89,6 +89,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let settings = Settings {
         options: args.limits.options(Options::default()),
         touches: !args.no_touch,
+        is_detailed: true,
         patience: args.time,
         idle: args.idle,
         confirms: !args.no_confirm,

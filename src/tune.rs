@@ -68,6 +68,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let settings = Settings {
         options: args.limits.options(Options::default()),
         touches: true,
+        is_detailed: false,
         patience: args.time.mul_f64(PATIENCE),
         idle: Duration::ZERO,
         confirms: runs_again,

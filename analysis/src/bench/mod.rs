@@ -65,8 +65,14 @@ pub fn bench(
         progress(&name, sources.len());
         // The passes that are not timed rounds take about as long again.
         let patience = plan.time.saturating_sub(start.elapsed()) / (sources.len() - runs.len()) as u32 / 2;
-        let settings =
-            Settings { options: plan.options.clone(), touches: true, patience, idle: Duration::ZERO, confirms: false };
+        let settings = Settings {
+            options: plan.options.clone(),
+            touches: true,
+            is_detailed: true,
+            patience,
+            idle: Duration::ZERO,
+            confirms: false,
+        };
         let comparison = compare(trace, None, entries.to_vec(), &settings, &|_| {})?;
         let threads = match *source {
             Source::BuiltIn(_, threads) => threads,

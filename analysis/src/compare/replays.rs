@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Instant;
 
-use lma_replayer::measure::{Benchmark, Extent, Footprint, PARTS, TimedCalls, Timings};
+use lma_replayer::measure::{Benchmark, Extent, Footprint, MemoryPlan, PARTS, TimedCalls, Timings};
 use lma_replayer::{Candidate, Options, Replayer, Status};
 use lmatrace::{Error, Reader};
 
@@ -18,6 +18,8 @@ const MOST_ROUNDS: usize = 41;
 const LONG_TRACE_CALLS: u64 = 2_000_000;
 /// How often memory is measured if there are threads. With one thread, a heap takes the same course each time.
 const THREADED_MEMORY_PASSES: usize = 3;
+/// A mean needs fewer readings of memory than a chart does, and on a short trace they take most of the time.
+const FEW_STEPS: u32 = 32;
 
 /// Hears what comes next, and sees the figures so far.
 type Listener<'a> = &'a dyn Fn(&str, &[Entry], &Method);
@@ -89,6 +91,11 @@ impl<'a> Replays<'a> {
         Benchmark::new(candidates, &self.settings.options, self.extent.clone())
     }
 
+    pub fn memory_plan(&self) -> MemoryPlan {
+        let plan = extent::following(self.workload.largest_process(), self.settings.idle);
+        if self.settings.is_detailed { plan } else { MemoryPlan { steps: FEW_STEPS, ..plan } }
+    }
+
     fn announce(&self, activity: &str, entries: &[Entry]) {
         let mut entries = entries.to_vec();
         let method = self.report(&mut entries);
@@ -156,7 +163,7 @@ impl<'a> Replays<'a> {
     }
 
     fn measure_memory(&mut self) -> Result<(), Error> {
-        let plan = extent::following(self.workload.largest_process(), self.settings.idle);
+        let plan = self.memory_plan();
         for group in self.groups.iter_mut().filter(|group| !group.entries.is_empty()) {
             for _ in 0..if self.workload.is_threaded { THREADED_MEMORY_PASSES } else { 1 } {
                 let footprints = group.benchmark.memory(Reader::open(self.trace)?, plan)?;
@@ -167,17 +174,21 @@ impl<'a> Replays<'a> {
     }
 
     fn time(&mut self, entries: &[Entry]) -> Result<(), Error> {
-        let is_long = self.workload.summary.calls >= LONG_TRACE_CALLS;
+        let (is_long, times_calls) = (self.workload.summary.calls >= LONG_TRACE_CALLS, self.settings.is_detailed);
         let start = Instant::now();
         for round in 1..=MOST_ROUNDS {
             self.announce(&format!("timing, round {round}"), entries);
-            self.pass(if is_long && round <= PARTS { TimedCalls::Part(round - 1) } else { TimedCalls::None })?;
+            self.pass(if times_calls && is_long && round <= PARTS {
+                TimedCalls::Part(round - 1)
+            } else {
+                TimedCalls::None
+            })?;
             let is_clear = || self.intervals().into_iter().flatten().all(Interval::is_narrow);
             if round >= PARTS && (start.elapsed() >= self.settings.patience || is_clear()) {
                 break;
             }
         }
-        for repetition in (1..=TAIL_REPETITIONS).filter(|_| !is_long) {
+        for repetition in (1..=TAIL_REPETITIONS).filter(|_| times_calls && !is_long) {
             self.announce(&format!("timing single calls, {repetition} of {TAIL_REPETITIONS}"), entries);
             self.pass(TimedCalls::All)?;
         }

@@ -9,6 +9,8 @@ pub struct Settings {
     pub options: Options,
     /// Write to the pages of the blocks that the program is taken to have used.
     pub touches: bool,
+    /// Time single calls, and read memory often enough for a chart. Without that, a comparison takes half as long.
+    pub is_detailed: bool,
     /// Timed replays beyond the fewest that give an interval stop after this long, and so do real runs.
     pub patience: Duration,
     /// How long the allocators are left alone before their memory is read a last time.

@@ -77,10 +77,14 @@ pub fn tune(
     let resident = extent::resident(program, &workload, &request.settings.options);
     let replays = Replays::new(trace, &workload, resident, &request.settings, &|_, _, _| {});
     let mut search = Search::new(&allocators, goal, &replays, request.time, progress);
-    let Found { winner, alternatives } = search.run()?;
+    let Found { winner, rival, others } = search.run()?;
 
-    let mut variants: Vec<_> = (0..allocators.len()).map(Variant::untuned).collect();
-    variants.extend(winner.iter().chain(&alternatives).filter(|it| !it.values.is_empty()).cloned());
+    let own = allocators.iter().position(|it| it.is_baseline).map(Variant::untuned);
+    let changes = winner.into_iter().flat_map(|winner| [Variant::untuned(winner.allocator), winner]);
+    let steps: Vec<_> = own.into_iter().chain(changes).chain(rival).collect();
+    let untuned = (0..allocators.len()).map(Variant::untuned).filter(|it| steps.contains(it) || others.contains(it));
+    let variants: Vec<_> =
+        untuned.chain(steps.iter().chain(&others).filter(|it| !it.values.is_empty()).cloned()).collect();
     let entries = variants.iter().map(|variant| variant.candidate(&allocators).into()).collect();
     let settings = Settings { confirms: false, ..request.settings.clone() };
     let listener = |Progress { activity, .. }: Progress<'_>| progress(&format!("measuring afresh: {activity}"));
@@ -94,8 +98,7 @@ pub fn tune(
         .for_each(|(it, variant)| it.name = allocators[variant.allocator].candidate.name.clone());
 
     let index = |variant: &Variant| variants.iter().position(|it| it == variant).expect("it was measured");
-    let steps = winner.iter().flat_map(|winner| [index(&Variant::untuned(winner.allocator)), index(winner)]);
-    let steps = allocators.iter().position(|it| it.is_baseline).into_iter().chain(steps);
+    let steps = steps.iter().map(index);
     let outcome = choose(steps, entries, goal).map(|outcome| match program.filter(|_| request.settings.confirms) {
         Some(program) if outcome.ground == Ground::BetterInReplay => {
             let progress = &|activity: &str, _: &[Entry]| progress(activity);
@@ -123,7 +126,7 @@ fn allocators(request: &Request, program: Option<&Program>, workload: &Workload)
     entries.into_iter().skip(unwanted).filter_map(allocator).collect()
 }
 
-/// Each of the `steps` is a greater change than the one before it, and is taken only for a clear gain.
+/// Each of the `steps` is taken only for a clear gain over those before it, which the search has preferred.
 fn choose(steps: impl Iterator<Item = usize>, entries: &[Entry], goal: Goal) -> Option<Outcome> {
     let mut measured = steps.filter_map(|step| Some((step, goal.in_replay(&entries[step])?)));
     let first = measured.next()?;

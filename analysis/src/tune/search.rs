@@ -22,6 +22,9 @@ const FINALISTS: usize = 6;
 /// The shares of the time for trying variants, and for each more careful measurement after that.
 const TRYING_SHARE: f64 = 0.6;
 const CAREFUL_SHARE: f64 = 0.1;
+/// A thorough search makes some hundred replays. It has no time for those if the trace's calls, times the number of
+/// allocators, are more than this for each second of the search.
+const CALLS_PER_SECOND: f64 = 400_000.0;
 
 pub struct Search<'a> {
     pub allocators: &'a [Allocator],
@@ -29,6 +32,8 @@ pub struct Search<'a> {
     replays: &'a Replays<'a>,
     progress: &'a dyn Fn(&str),
     time: Duration,
+    /// The trace is so long that only the goal is measured, and only for the leaders more than once.
+    is_frugal: bool,
     scores: BTreeMap<Variant, Score>,
     /// Those that have passed a checked replay.
     sound: BTreeSet<Variant>,
@@ -52,8 +57,10 @@ impl Score {
 pub struct Found {
     /// `None` if no variant works.
     pub winner: Option<Variant>,
-    /// Those that give up some of the goal for the other one.
-    pub alternatives: Vec<Variant>,
+    /// The best allocator without settings. It may have lost to the winner only on a tie between noisy figures.
+    pub rival: Option<Variant>,
+    /// The allocators without settings, and variants that give up some of the goal for the other one.
+    pub others: Vec<Variant>,
 }
 
 impl<'a> Search<'a> {
@@ -65,7 +72,9 @@ impl<'a> Search<'a> {
         progress: &'a dyn Fn(&str),
     ) -> Self {
         let (scores, sound, failures) = Default::default();
-        Self { allocators, goal, replays, progress, time, scores, sound, failures }
+        let calls = replays.workload.summary.calls as f64 * allocators.len() as f64;
+        let is_frugal = calls > CALLS_PER_SECOND * time.as_secs_f64().max(1.0);
+        Self { allocators, goal, replays, progress, time, is_frugal, scores, sound, failures }
     }
 
     pub fn tried(&self) -> usize {
@@ -88,13 +97,18 @@ impl<'a> Search<'a> {
         let mut alternatives = leader.as_ref().map(|leader| self.alternatives(leader)).unwrap_or_default();
         let winner = leader.map(|leader| self.simplify(leader)).transpose()?;
         alternatives.retain(|it| Some(it) != winner.as_ref());
-        Ok(Found { winner, alternatives })
+        let untuned = || (0..self.allocators.len()).map(Variant::untuned);
+        let scored = untuned().filter_map(|it| Some((self.scores.get(&it)?.of(self.goal), it)));
+        let rival = scored.min_by(|one, other| one.0.total_cmp(&other.0)).map(|(_, variant)| variant);
+        // One that has failed is replayed again too, for its finding.
+        let shown = untuned().filter(|it| !self.is_frugal || self.failures.contains_key(it));
+        Ok(Found { winner, rival, others: shown.chain(alternatives).collect() })
     }
 
     fn explore(&mut self) -> Result<(), Error> {
         let start = Instant::now();
-        let openings =
-            |it| [Variant::untuned(it), self.likeliest(it, self.goal), self.likeliest(it, self.goal.other())];
+        let other = if self.is_frugal { self.goal } else { self.goal.other() };
+        let openings = |it| [Variant::untuned(it), self.likeliest(it, self.goal), self.likeliest(it, other)];
         let mut batch: BTreeSet<_> = (0..self.allocators.len()).flat_map(openings).collect();
         while !batch.is_empty() {
             (self.progress)(&format!("searching, {} variants tried", self.tried()));
@@ -102,7 +116,8 @@ impl<'a> Search<'a> {
             batch.extend(self.scores.keys().next().cloned());
             let (began, size) = (Instant::now(), batch.len());
             self.score(Vec::from_iter(batch))?;
-            for allocator in 0..self.allocators.len() {
+            let is_last = start.elapsed() >= self.time.mul_f64(TRYING_SHARE);
+            for allocator in (0..self.allocators.len()).filter(|_| !is_last) {
                 self.best_sound(allocator, 1)?;
             }
             let left = self.time.mul_f64(TRYING_SHARE).saturating_sub(start.elapsed());
@@ -151,8 +166,11 @@ impl<'a> Search<'a> {
     }
 
     fn score(&mut self, batch: Vec<Variant>) -> Result<(), Error> {
-        let passes = if self.goal == Goal::Time { 3 } else { 1 };
-        let memory_passes = usize::from(!self.replays.workload.is_collector);
+        let (passes, memory_passes) = match (self.goal, self.is_frugal) {
+            (Goal::Time, false) => (3, usize::from(!self.replays.workload.is_collector)),
+            (Goal::Time, true) => (1, 0),
+            (Goal::Memory, is_frugal) => (usize::from(!is_frugal), 1),
+        };
         let effort = Effort { memory_passes, timed_passes: passes..=passes, patience: Duration::ZERO };
         let measured = self.measure(batch, &effort)?;
         let median = |figure: Option<Interval>| figure.map_or(f64::INFINITY, |it| it.median);
@@ -182,7 +200,7 @@ impl<'a> Search<'a> {
     fn measure_carefully(&mut self, variants: BTreeSet<Variant>) -> Result<BTreeMap<Variant, Interval>, Error> {
         let patience = self.time.mul_f64(CAREFUL_SHARE);
         let effort = match self.goal {
-            Goal::Time => Effort { memory_passes: 0, timed_passes: 7..=21, patience },
+            Goal::Time => Effort { memory_passes: 0, timed_passes: if self.is_frugal { 3 } else { 7 }..=21, patience },
             // With one thread, a heap takes the same course each time.
             Goal::Memory if self.replays.workload.is_threaded => {
                 Effort { memory_passes: 3, timed_passes: 0..=0, patience }
@@ -238,9 +256,19 @@ impl<'a> Search<'a> {
     fn select(&mut self) -> Result<Option<Variant>, Error> {
         (self.progress)("measuring the leaders again");
         let mut finalists = BTreeSet::new();
-        for allocator in 0..self.allocators.len() {
-            let best = self.best_sound(allocator, FINALISTS.div_ceil(self.allocators.len()))?;
+        let lowest = |allocator: &usize| {
+            self.ranked(*allocator).first().map_or(f64::INFINITY, |it| self.scores[it].of(self.goal))
+        };
+        let mut contenders = Vec::from_iter((0..self.allocators.len()).map(|it| (lowest(&it), it)));
+        contenders.sort_by(|one, other| one.0.total_cmp(&other.0));
+        let (count, mut bar) = (if self.is_frugal { 1 } else { FINALISTS.div_ceil(contenders.len()) }, f64::INFINITY);
+        for (lowest, allocator) in contenders {
+            if self.is_frugal && self.goal.matters(lowest, bar) {
+                break;
+            }
+            let best = self.best_sound(allocator, count)?;
             let Some(first) = best.first().map(|first| self.scores[first].of(self.goal)) else { continue };
+            bar = bar.min(first);
             let close = self
                 .ranked(allocator)
                 .into_iter()

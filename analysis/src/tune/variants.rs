@@ -4,18 +4,14 @@ use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use lma_replayer::measure::{Benchmark, Footprint, MemoryPlan, TimedCalls, Timings};
+use lma_replayer::measure::{Benchmark, Footprint, TimedCalls, Timings};
 use lma_replayer::{Candidate, Verdict};
 use lmatrace::{Error, Reader};
 
 use super::goal::{Goal, mean_bytes};
 use super::settings::{Settings, Values};
 use crate::compare::replays::{self, Replays};
-use crate::extent;
 use crate::interval::Interval;
-
-/// A mean needs fewer readings of memory than a chart does, and on a short trace they take most of the time.
-const STEPS: u32 = 32;
 
 /// An allocator that takes part.
 pub struct Allocator {
@@ -87,7 +83,7 @@ pub fn measure(
 ) -> Result<Vec<Result<Figures, Box<Verdict>>>, Error> {
     let (trace, together) = (replays.trace, replays.together());
     let mut groups: Vec<_> = candidates.chunks(together).map(|members| replays.benchmark(members)).collect();
-    let plan = MemoryPlan { steps: STEPS, ..extent::following(replays.workload.largest_process(), Duration::ZERO) };
+    let plan = replays.memory_plan();
     let mut footprints = vec![Vec::new(); candidates.len()];
     for _ in 0..effort.memory_passes {
         for (group, footprints) in groups.iter_mut().zip(footprints.chunks_mut(together)) {

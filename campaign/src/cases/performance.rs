@@ -25,6 +25,7 @@ impl Runner<'_> {
         let settings = Settings {
             options: self.run.manifest.options.clone(),
             touches: true,
+            is_detailed: true,
             patience: task.time.min(MOST_PATIENCE),
             idle: Duration::ZERO,
             confirms: false,
