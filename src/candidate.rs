@@ -17,8 +17,15 @@ pub struct Args {
     #[arg(short, long, value_name = "CANDIDATE", value_hint = FilePath)]
     pub allocator: String,
     #[command(flatten)]
+    checks: Checks,
+}
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Checks {
+    #[command(flatten)]
     limits: Limits,
-    /// Run it under asan, ubsan or tsan, which need its sources, or under valgrind
+    /// Run it under asan, ubsan, tsan or msan, which need its sources, or under valgrind
     #[arg(long, value_name = "TOOL", ignore_case = true, value_parser = terminal::one_of::<Tool>())]
     detector: Option<Tool>,
     /// Look past findings of this kind or signature; may be repeated
@@ -46,18 +53,28 @@ impl Args {
 
     /// Another candidate under the same detector.
     pub fn resolve_other(&self, text: &str) -> Result<Candidate, candidate::Error> {
-        let candidate = resolve(text)?;
-        match self.detector {
-            Some(tool) => lma_replayer::with_detector(candidate, tool),
-            None => Ok(candidate),
-        }
+        self.checks.detected(resolve(text)?)
     }
 
     pub fn replayer(&self) -> Result<Replayer, candidate::Error> {
-        Ok(Replayer::new(self.resolve()?, self.options(Options::default())))
+        self.checks.replayer(resolve(&self.allocator)?, Options::default())
     }
 
     pub fn options(&self, defaults: Options) -> Options {
+        self.checks.options(defaults)
+    }
+}
+
+impl Checks {
+    fn detected(&self, candidate: Candidate) -> Result<Candidate, candidate::Error> {
+        self.detector.into_iter().try_fold(candidate, lma_replayer::with_detector)
+    }
+
+    pub fn replayer(&self, candidate: Candidate, defaults: Options) -> Result<Replayer, candidate::Error> {
+        Ok(Replayer::new(self.detected(candidate)?, self.options(defaults)))
+    }
+
+    fn options(&self, defaults: Options) -> Options {
         let whole = if self.full { Options::EVERY_BYTE } else { defaults.whole };
         Options { ignored: self.ignore.clone(), whole, ..self.limits.options(defaults) }
     }

@@ -9,7 +9,7 @@ use crate::terminal;
 
 /// `success` is the status of the whole if nothing went wrong.
 pub fn show(cases: &[Case], success: Status, json: bool) -> anyhow::Result<ExitCode> {
-    let status = suite::overall(cases, success);
+    let status = suite::overall(cases.iter().map(|case| case.status), success);
     if json {
         terminal::print_json(&serde_json::json!({ "status": status, "cases": cases }))?;
     } else {

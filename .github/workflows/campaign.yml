@@ -8,6 +8,14 @@ on:
         description: A manifest, a library or a registered name
         type: string
         required: true
+      against:
+        description: An earlier build for --against; with against-ref it is by default the same path in that revision
+        type: string
+        default: ""
+      against-ref:
+        description: A tag, branch or commit of this repository, which is checked out in `.earlier`
+        type: string
+        default: ""
       install:
         description: The arguments of `cargo install` that get lma-lab, such as `--git URL lma-lab`
         type: string
@@ -76,6 +84,12 @@ jobs:
         with:
           name: ${{ needs.prepare.outputs.key }}-program
           path: ${{ runner.temp }}
+      - if: inputs.against-ref != ''
+        uses: actions/checkout@v4
+        with:
+          ref: ${{ inputs.against-ref }}
+          path: .earlier
+          persist-credentials: false
       # Regressions come from the repository, in lma-out/corpus/regressions, and never from the cache.
       - uses: actions/cache/restore@v4
         with:
@@ -93,10 +107,12 @@ jobs:
         env:
           SHARD: ${{ matrix.shard }}
           TIME: ${{ inputs.time }}
+          AGAINST: ${{ inputs.against || inputs.against-ref && format('.earlier/{0}', inputs.candidate) || '' }}
         # The verdict is the merge's. Only bad input, which is exit code 2, fails a shard.
         run: |
           chmod +x "$RUNNER_TEMP/lma-lab"
           "$RUNNER_TEMP/lma-lab" test -a "$CANDIDATE" --campaign "$CAMPAIGN" --time "$TIME" \
+            ${AGAINST:+--against "$AGAINST"} \
             --seed "$GITHUB_RUN_ID" --shard "$SHARD/$SHARDS" -o shard || [ $? -ne 2 ]
       - if: always()
         uses: actions/upload-artifact@v4

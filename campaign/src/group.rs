@@ -3,13 +3,16 @@
 use anyhow::ensure;
 
 /// The first level of every id.
-const FIRST_LEVELS: [&str; 16] = [
+const FIRST_LEVELS: [&str; 19] = [
     "regression",
     "finding",
     "inputs",
     "probe",
     "contract",
     "smoke",
+    "functions",
+    "options",
+    "lifecycle",
     "misuse",
     "fault",
     "schedule",

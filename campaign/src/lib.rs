@@ -21,6 +21,7 @@ mod report;
 mod result;
 pub mod shard;
 mod summary;
+mod topic;
 mod waiver;
 
 pub use cases::repeat;

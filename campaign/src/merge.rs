@@ -66,7 +66,8 @@ impl Parts {
 fn difference(first: &Run, other: &Run) -> Option<&'static str> {
     let (ours, theirs) = (&first.manifest, &other.manifest);
     let setup = |Build { candidate: it, build_id, .. }: &Build| {
-        (build_id.clone(), it.name.clone(), it.prefix.clone(), it.strategy, it.env.clone(), it.contract.clone())
+        let manifest = (it.env.clone(), it.vary.clone(), it.contract.clone(), it.description.clone());
+        (build_id.clone(), it.name.clone(), it.prefix.clone(), it.strategy, manifest)
     };
     let differences = [
         (setup(&ours.build) != setup(&theirs.build), "the candidate"),

@@ -5,14 +5,16 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use lma_corpus::{Category, Corpus, Entry};
 use lma_fuzz::regression::Conditions;
-use lma_replayer::candidate::{Api, Tool};
+use lma_replayer::candidate::{Api, Feature, Promises, Tool};
 use lma_replayer::{Candidate, Contract, Status};
 use lmatrace::{Op, Profile, Trace};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use strum::{Display, EnumIter, IntoEnumIterator};
 
+use crate::catalogue::graphs;
 use crate::definition::Thresholds;
+use crate::topic::Topic;
 use crate::{Campaign, catalogue, group};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -44,6 +46,10 @@ pub enum Work {
     Inputs,
     Faults,
     Schedules(u64),
+    /// Every way to add up to so many steps of a collector.
+    Interleavings(u32),
+    StopTheWorld,
+    Topic(Topic),
     Performance,
     /// Time and memory beside those of an earlier build.
     Against,
@@ -82,7 +88,8 @@ pub enum Target {
 
 impl Plan {
     pub(crate) fn gate(&self) -> Option<String> {
-        self.campaign.gate(self.cases.iter().any(|case| case.work == Work::Against))
+        let has = |work| self.cases.iter().any(|case| case.work == work);
+        self.campaign.gate(has(Work::Against), has(Work::Probe(Probe::Collector)))
     }
 }
 
@@ -119,11 +126,12 @@ impl Draft {
             Plan { campaign: campaign.clone(), seed: seed.or(campaign.seed).unwrap_or(today), cases: Vec::new() };
         let mut draft = Self { plan, traces: BTreeMap::new() };
         draft.add_corpus(campaign, &candidate.contract, corpus)?;
-        if candidate.contract.collector.is_some() {
-            draft.add_collector_catalogue();
+        if let Some(promises) = &candidate.contract.collector {
+            draft.add_collector_catalogue(campaign, promises);
         } else {
             draft.add_catalogue(campaign, candidate);
         }
+        draft.add_topics(campaign, candidate);
         if let Some(earlier) = against {
             draft.add_gate(&candidate.contract.clone().common_with(earlier.contract.clone()));
         }
@@ -156,10 +164,37 @@ impl Draft {
         Ok(())
     }
 
-    /// Faults, schedules and the timed workloads are all made of calls that a collector does not have.
-    fn add_collector_catalogue(&mut self) {
+    fn add_collector_catalogue(&mut self, campaign: &Campaign, promises: &Promises) {
         self.add("probe/collector", Work::Probe(Probe::Collector));
         self.add_traces("contract", Work::Replay, named(shipped(|profile| profile == Profile::Collector)));
+        self.add_traces("contract/shape", Work::Replay, graphs::checked(promises));
+        if campaign.faults {
+            let can_be_refused = promises.has(Feature::Pressure);
+            let work =
+                if can_be_refused { Work::Faults } else { unsupported("it does not have the capability `pressure`") };
+            self.add_traces("fault", work, graphs::short(promises));
+        }
+        if campaign.schedules > 0 {
+            // A second step makes it about a thousand runs for each shape.
+            let bound = if campaign.schedules >= 1000 { 2 } else { 1 };
+            self.add_traces("schedule/interleavings", Work::Interleavings(bound), graphs::short(promises));
+            self.add_traces("schedule/stop-the-world", Work::StopTheWorld, graphs::checked(promises));
+        }
+        if campaign.performance {
+            self.add_traces("performance", Work::Performance, graphs::timed(promises));
+        }
+    }
+
+    fn add_topics(&mut self, campaign: &Campaign, candidate: &Candidate) {
+        for topic in Topic::iter().filter(|topic| topic.concerns(candidate.contract.collector.is_some())) {
+            let (is_wanted, work) = match topic.is_controlled() {
+                true => (campaign.schedules > 0, self.on_sources(candidate, Work::Topic(topic))),
+                false => (campaign.fuzz.is_some(), Work::Topic(topic)),
+            };
+            if is_wanted {
+                self.add(topic.to_string(), topic.objection(candidate).map_or(work, unsupported));
+            }
+        }
     }
 
     fn add_catalogue(&mut self, campaign: &Campaign, candidate: &Candidate) {
@@ -171,7 +206,7 @@ impl Draft {
         self.add_traces("contract", Work::Replay, catalogue::CONTRACT.into_iter().flat_map(section));
         self.add_traces("smoke", Work::Replay, section(catalogue::SMOKE));
         if campaign.misuse {
-            self.add_traces("misuse", Work::Replay, lma_fuzz::misuse::traces());
+            self.add_traces("misuse", Work::Replay, lma_fuzz::misuse::traces(candidate));
         }
         if campaign.faults {
             self.add_traces("fault", Work::Faults, section(catalogue::FAULTS));
@@ -188,9 +223,8 @@ impl Draft {
 
     /// `contract` is what both builds promise.
     fn add_gate(&mut self, contract: &Contract) {
-        if contract.collector.is_some() {
-            return self
-                .add("performance/against", unsupported("the workloads are made of calls that a collector lacks"));
+        if let Some(promises) = &contract.collector {
+            return self.add_traces("performance/against", Work::Against, graphs::timed(promises));
         }
         for workload in &lma_analysis::bench::BUILT_IN {
             if workload.is_about_threads && !(contract.threads && contract.remote_free) {

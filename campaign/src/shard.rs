@@ -20,6 +20,8 @@ use crate::{CaseResult, Plan, Run, Summary};
 const GRACE: Duration = Duration::from_secs(300);
 /// The share of the time left that a case of fixed work may spend on extras, such as further traces.
 const EXTRAS: u32 = 20;
+/// The same for each of the many cases about a topic, which the searches cover too.
+const TOPICS: u32 = 60;
 /// How long a differential search lasts in a campaign that names no time.
 const DIFFERENTIAL: Duration = Duration::from_secs(10);
 
@@ -51,16 +53,19 @@ pub fn run(run: &Run, number: u32, jobs: usize, is_cancelled: &(dyn Fn() -> bool
         "the candidate's sources or the compiler are not those that this run began with"
     );
     machine::record(&folder)?;
-    build(&candidate, &pending, &folder)?;
+    build(&candidate, &pending, &folder.join("build"))?;
+    let mut env = candidate.env.clone();
+    if run.manifest.against.is_some() {
+        let (earlier, mut shared) = (run.against()?, pending.clone());
+        shared.retain(|case| case.work == Work::Differential);
+        build(&earlier, &shared, &folder.join("build-against"))?;
+        env.extend(earlier.env);
+    }
 
     let campaign = &run.plan.campaign;
     let soak = campaign.soak.filter(|_| pending.iter().any(|case| case.work == Work::Soak)).unwrap_or_default();
     let deadline = campaign.time.map(|time| Instant::now() + time + soak);
     let is_stopped = || is_cancelled() || deadline.is_some_and(|deadline| Instant::now() > deadline + GRACE);
-    let mut env = candidate.env.clone();
-    if run.manifest.against.is_some() {
-        env.extend(run.against()?.env);
-    }
     let mut runner = Runner::new(run, candidate, &run.root, &folder, jobs, &is_stopped)?;
     for (index, case) in pending.iter().enumerate().take_while(|_| !is_stopped()) {
         let left = deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()));
@@ -71,6 +76,7 @@ pub fn run(run: &Run, number: u32, jobs: usize, is_cancelled: &(dyn Fn() -> bool
             Work::Fuzz(_) | Work::Differential => {
                 campaign.fuzz.as_ref().and_then(|fuzz| fuzz.time).unwrap_or(left).min(left / searches)
             }
+            Work::Topic(_) => campaign.fuzz.as_ref().and_then(|fuzz| fuzz.time).unwrap_or(left).min(left) / TOPICS,
             Work::Mutation(_) => left / searches,
             _ => left / EXTRAS,
         };
@@ -83,13 +89,15 @@ pub fn run(run: &Run, number: u32, jobs: usize, is_cancelled: &(dyn Fn() -> bool
     Ok(())
 }
 
-/// Builds what the cases need before the clock starts, and keeps the logs. A failure shows again in the case itself.
-fn build(candidate: &Candidate, cases: &[&Case], folder: &Path) -> anyhow::Result<()> {
+/// Builds what the cases need before the clock starts, and keeps the logs under names that start with `logs`.
+/// A failure shows again in the case itself.
+fn build(candidate: &Candidate, cases: &[&Case], logs: &Path) -> anyhow::Result<()> {
     let Some(sources) = &candidate.sources else { return Ok(()) };
     let needs = |case: &&Case| match case.work {
         Work::Fuzz(_) | Work::Differential if candidate.contract.threads => vec![Variant::Coverage, Variant::Scheduled],
         Work::Fuzz(_) | Work::Differential => vec![Variant::Coverage],
         Work::Schedules(_) => vec![Variant::Scheduled],
+        Work::Topic(topic) if topic.is_controlled() => vec![Variant::Scheduled],
         Work::Detector(tool) if tool != Tool::Valgrind => vec![Variant::Sanitized(tool)],
         _ => Vec::new(),
     };
@@ -105,7 +113,7 @@ fn build(candidate: &Candidate, cases: &[&Case], folder: &Path) -> anyhow::Resul
                 Err(cause) => cause.to_string().into(),
             };
             files::write(
-                &folder.join(format!("build-{name}.log")),
+                format!("{}-{name}.log", logs.display()).as_ref(),
                 redact(&String::from_utf8_lossy(&log), &candidate.env),
             )?;
         }

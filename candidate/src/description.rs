@@ -159,6 +159,13 @@ impl Description {
         fitting.filter(|it| has_heap || !it.takes(Value::Heap)).min_by_key(|it| it.takes(Value::Heap))
     }
 
+    /// The first function that can free such a block of the default heap, and that is told this about it.
+    pub fn free_taking(&self, value: Value, traits: Traits) -> Option<&Function> {
+        let has_heap = self.default_heap() != DefaultHeap::Implicit;
+        let fits = |it: &&Function| traits.contains(it.needs()) && (has_heap || !it.takes(Value::Heap));
+        self.iter().filter(|it| it.does == Does::Free && it.takes(value)).find(fits)
+    }
+
     pub fn has_free_without_heap(&self) -> bool {
         self.iter().any(|function| function.does == Does::Free && !function.takes(Value::Heap))
     }

@@ -46,9 +46,7 @@ pub fn run(
 }
 
 /// The first fault, or else the first case that could not run. Cases that do not apply count only if none does.
-pub fn overall(cases: &[Case], success: Status) -> Status {
-    let first = |code| {
-        cases.iter().map(|case| case.status).find(|&status| status.exit_code() == code && status != Status::Unsupported)
-    };
+pub fn overall(statuses: impl Iterator<Item = Status> + Clone, success: Status) -> Status {
+    let first = |code| statuses.clone().find(|&status| status.exit_code() == code && status != Status::Unsupported);
     first(1).or(first(3)).or(first(0).map(|_| success)).unwrap_or(Status::Unsupported)
 }

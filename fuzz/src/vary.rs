@@ -28,7 +28,7 @@ impl Vary {
     }
 
     /// A bug may need several options, or be hidden by any one. So a choice has none of them, a few, or many.
-    fn choose(&self, rng: &mut Rng) -> BTreeMap<String, String> {
+    pub fn choose(&self, rng: &mut Rng) -> BTreeMap<String, String> {
         let all = self.choices.len();
         let count = [0, 1, rng.usize(..=all), rng.usize(all / 2..=all), rng.usize(all / 2..=all)][rng.usize(..5)];
         let options = rng.choose_multiple(&self.choices, count).into_iter();

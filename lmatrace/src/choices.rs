@@ -64,6 +64,22 @@ pub enum Abuse {
     /// Writes past the block's usable size, and frees it.
     Overflow,
     WriteAfterFree,
+    /// Writes to the bytes before the block, and frees it.
+    Underflow,
+    /// Frees the block through a function that is told its size, with a quarter of that.
+    WrongSize,
+    /// The same with 64 times its alignment.
+    WrongAlignment,
+    /// Frees an address on the stack in its place.
+    ForeignFree,
+    /// Frees the address of the block's second byte.
+    MisalignedFree,
+    ReallocAfterFree,
+}
+
+impl Abuse {
+    /// What a `ReallocAfterFree` asks for.
+    pub const NEW_SIZE: u64 = 40;
 }
 
 /// A system call that can be made to fail.

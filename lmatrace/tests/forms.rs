@@ -160,7 +160,7 @@ fn any_event() -> impl Strategy<Value = Event> {
         11 => Op::Write { object, pattern: Pattern::OddBits, seed: size as u32 },
         12 => Op::Inherit { object, size, align: 0 },
         13 => Op::FreeBatch { object },
-        14 if shift < 4 => Op::Abuse { object, kind: Abuse::from_repr(shift as u8).unwrap() },
+        14 if shift < 10 => Op::Abuse { object, kind: Abuse::from_repr(shift as u8).unwrap() },
         14 => Op::Transfer { object },
         _ if shift == 13 && size % 8 == 0 => Op::Unload,
         _ if shift == 12 => Op::Idle { millis: size as u32 },

@@ -398,13 +398,32 @@ impl<'a> Calls<'a> {
 
     fn abuse(&self, kind: Abuse, old: Object) -> Statements {
         let Some(target) = self.role(Role::Free) else { return Statements::default() };
-        let free = |block: &str| {
-            let call = self.call_with(&target, None, Some(old), block);
-            // An error code is one of the ways to detect misuse.
-            if call.starts_with("(status") { format!("EXPECT(!{call})") } else { call }
-        };
+        // An error code is one of the ways to detect misuse.
+        let checked = |call: String| if call.starts_with("(status") { format!("EXPECT(!{call})") } else { call };
+        let free = |block: &str| checked(self.call_with(&target, None, Some(old), block));
+        let description = &self.failure.candidate.description;
         let (size, usable) = (format!("size_of_object({})", old.number), format!("o[{}].usable", old.number));
+        let free_with = |value, size: String, align: u64| {
+            let function = description.free_taking(value, old.traits)?;
+            Some(checked(self.spell(&Target { function, callee: variable(function), heap: 0 }, |value| match value {
+                Value::OldSize => size.clone(),
+                Value::OldAlign => align.to_string(),
+                _ => "block".into(),
+            })))
+        };
+        let align = old.align.unwrap_or(1);
         let after = match kind {
+            Abuse::Underflow => vec!["memset(block - 16, 'A', 16)".into(), free("block")],
+            Abuse::WrongSize => Vec::from_iter(free_with(Value::OldSize, format!("{size} / 4"), align)),
+            Abuse::WrongAlignment => Vec::from_iter(free_with(Value::OldAlign, size, align << 6)),
+            Abuse::ForeignFree => vec![free("(long double[512]){0} + 256")],
+            Abuse::MisalignedFree => vec![free("block + 1")],
+            Abuse::ReallocAfterFree => {
+                let resized = self.request(Op::realloc(0, Abuse::NEW_SIZE));
+                let resized =
+                    resized.map(|(target, request)| self.call_with(&target, Some(request), Some(old), "block"));
+                [free("block")].into_iter().chain(resized.map(|call| format!("EXPECT({call})"))).collect()
+            }
             Abuse::DoubleFree => vec![free("block"), free("block")],
             Abuse::InvalidFree => vec![free(&format!("block + ({size} < 32 ? {size} : 32) / 2"))],
             Abuse::Overflow => vec![format!("memset(block + {size}, 'A', {usable} - {size} + 16)"), free("block")],

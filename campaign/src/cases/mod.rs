@@ -8,6 +8,7 @@ mod performance;
 mod replays;
 mod searches;
 mod soak;
+mod topics;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -89,6 +90,9 @@ impl<'a> Runner<'a> {
             Work::Detector(tool) => self.detector(task, tool),
             Work::Faults => self.explore(task, Strategy::Faults, "faults"),
             Work::Schedules(runs) => self.schedules(task, runs),
+            Work::Interleavings(bound) => self.explore(task, Strategy::Interleavings { bound }, "interleavings"),
+            Work::StopTheWorld => self.explore(task, Strategy::StopTheWorld, "ways of collecting"),
+            Work::Topic(topic) => self.topic(task, topic),
             Work::Fuzz(target) => self.fuzz(task, target),
             Work::Differential => self.differential(task),
             Work::Against => self.against(task),

@@ -49,7 +49,7 @@ impl Runner<'_> {
         Ok(if is_there { CaseResult::passed("its own") } else { CaseResult::of(Status::NotImplemented, otherwise) })
     }
 
-    fn plain(&self) -> Replayer {
+    pub(super) fn plain(&self) -> Replayer {
         self.replayer.ignoring(&[])
     }
 

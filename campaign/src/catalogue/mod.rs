@@ -1,5 +1,6 @@
 //! The named traces of a campaign. Each is the same in every run and asks only what the contract promises.
 
+pub mod graphs;
 mod requests;
 mod resizes;
 mod threads;

@@ -3,13 +3,13 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use lma_candidate::calls::Values;
-use lma_candidate::{Candidate, Function, Role};
+use lma_candidate::{Candidate, Function, Role, Value};
 use lma_oracle::heap::Block;
 use lmatrace::{Abuse, Op, Site};
 use rustix::io::retry_on_intr;
 use rustix::process::{self, Pid, WaitOptions};
 
-use super::steps::{Interpreter, values};
+use super::steps::{Interpreter, Named, values};
 use crate::protocol::batch::{Action, Step};
 use crate::protocol::message::Report;
 use crate::worker::{self, faults};
@@ -80,19 +80,56 @@ impl Interpreter<'_> {
 
     pub(super) fn abuse(&self, step: Step) {
         let (Some(block), Some(kind)) = (self.retire(self.cell(step)), Abuse::from_repr(step.choice)) else {
-            worker::conclude(&Report::Unsupported("the block to misuse was refused".into()))
+            unsupported("the block to misuse was refused")
         };
-        let free_at = |offset: usize| self.free(Some(&Block { address: block.address + offset, ..block }));
-        let scribble = |offset: usize, length: usize| {
+        let free_at = |address: usize| self.free(Some(&Block { address, ..block }));
+        let scribble = |start: usize, length: usize| {
             // SAFETY: none, on purpose. This process is disposable, and a fault here is the detection.
-            (offset..offset + length)
-                .for_each(|offset| unsafe { ((block.address + offset) as *mut u8).write_volatile(0x41) });
+            (start..start + length).for_each(|address| unsafe { (address as *mut u8).write_volatile(0x41) });
         };
+        let Block { address, size, usable, align, .. } = block;
+        if !self.checker.candidate.interface.has(Role::Free) {
+            unsupported("it has no function that frees one block");
+        }
         match kind {
-            Abuse::DoubleFree => (free_at(0), free_at(0)),
-            Abuse::InvalidFree => (free_at(block.size.min(32) / 2), ()),
-            Abuse::Overflow => (scribble(block.size, block.usable - block.size + OVERFLOW_BYTES), free_at(0)),
-            Abuse::WriteAfterFree => (free_at(0), scribble(0, block.size.min(64))),
+            // A smaller block would make the call a valid one, or too like it for any allocator to tell.
+            Abuse::InvalidFree if size < 2 => unsupported("the block has no inside"),
+            Abuse::WrongSize if size < 32 => unsupported("the block is too small for a wrong size"),
+            Abuse::DoubleFree => (free_at(address), free_at(address)),
+            Abuse::InvalidFree => (free_at(address + size.min(32) / 2), ()),
+            Abuse::Overflow => (scribble(address + size, usable - size + OVERFLOW_BYTES), free_at(address)),
+            Abuse::WriteAfterFree => (free_at(address), scribble(address, size.min(64))),
+            Abuse::Underflow => (scribble(address - OVERFLOW_BYTES, OVERFLOW_BYTES), free_at(address)),
+            Abuse::WrongSize => (self.free_with_wrong(Value::OldSize, &Block { size: size / 4, ..block }), ()),
+            Abuse::WrongAlignment => (self.free_with_wrong(Value::OldAlign, &Block { align: align << 6, ..block }), ()),
+            Abuse::ForeignFree => {
+                (free_at((&raw mut std::hint::black_box(&mut [0u128; 512])[256]).expose_provenance()), ())
+            }
+            Abuse::MisalignedFree => (free_at(address + 1), ()),
+            Abuse::ReallocAfterFree => (free_at(address), self.resize_freed(&block)),
         };
     }
+
+    fn free_with_wrong(&self, value: Value, block: &Block) {
+        let Some(function) = self.checker.candidate.description.free_taking(value, block.traits) else {
+            unsupported(&format!("no function that frees such a block takes \"{value}\""))
+        };
+        self.call(None, Some(block), Some(Named { function, heap: 0, handle: self.handle(0), depth: 0 }));
+    }
+
+    /// Null is its way of giving an error code.
+    fn resize_freed(&self, block: &Block) {
+        let (heap, Candidate { interface, contract, .. }) = (&self.checker.heap, &self.checker.candidate);
+        let request = interface.request(Op::realloc(block.object, Abuse::NEW_SIZE), contract);
+        let Some(request) = request.filter(|it| it.role == Role::Realloc) else { unsupported("it has no realloc") };
+        let values = Values { heap: heap.default_heap(), ..values(Some(request), Some(block)) };
+        // SAFETY: none, as for the other kinds.
+        if self.in_call(|| unsafe { heap.call(Role::Realloc, values) }).block == 0 {
+            self.report(Finding::new(Kind::WrongStatus, Some("realloc"), "a block", "null"));
+        }
+    }
+}
+
+fn unsupported(reason: &str) -> ! {
+    worker::conclude(&Report::Unsupported(reason.into()))
 }
