@@ -1,75 +1,193 @@
 #!/usr/bin/env python3
-"""Plants the defects of planted.toml in mimalloc, one at a time, and prints how soon a search on one job finds each.
+"""Runs the lab and its two peers on defects in real allocators, and prints what each finds and how soon.
 
     cargo build --release
-    bench/planted.py [NAME...]
+    bench/planted.py                                  # all but the quarter that is set aside
+    bench/planted.py jemalloc races --seeds 1 --first --tools lab
+    bench/planted.py sound --seconds 600              # the allocators without a defect
+    bench/planted.py --witnesses all
 
-The name `sound` stands for mimalloc as it is.
+A name is a defect, an allocator, or one of `races`, `real`, `held_out`, `all` and `sound`. Only `held_out` and `all`
+include what is set aside. planted/defects.toml has the planted defects, and bugs/ the real ones.
 """
 
 import argparse
 import json
+import os
 import shutil
+import signal
 import statistics
 import subprocess
-import tomllib
+import time
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-PLAN = tomllib.loads((ROOT / "bench/planted.toml").read_text())
-MANIFEST = 'sources = ["src/static.c"]\ncflags = ["-Iinclude", "-DNDEBUG", "-ftls-model=initial-exec"]\nprefix = "mi_"\n'
+from planted_builds import ROOT, Builds, Case, all_cases
 
 
-def fetch(folder: Path) -> Path:
-    """Has Cargo download the crate, and returns the folder with its C sources."""
-    folder.mkdir(parents=True, exist_ok=True)
-    package = '[package]\nname = "fetch"\nedition = "2024"\n[lib]\npath = "lib.rs"\n[workspace]\n'
-    (folder / "Cargo.toml").write_text(f'{package}[dependencies]\n{PLAN["crate"]} = "={PLAN["version"]}"\n')
-    listed = subprocess.run(["cargo", "metadata", "--format-version=1"], cwd=folder, stdout=subprocess.PIPE, check=True)
-    crate = next(one for one in json.loads(listed.stdout)["packages"] if one["name"] == PLAN["crate"])
-    return Path(crate["manifest_path"]).parent / str(PLAN["folder"])
+@dataclass
+class Run:
+    seconds: float | None = None
+    """Until the first finding that is due to the defect."""
+    signatures: list[str] = field(default_factory=list)
+    others: list[str] = field(default_factory=list)
+    """Findings that the sound build has too."""
+    traces: int = 0
 
 
-def plant(sources: Path, name: str, copy: Path) -> Path:
-    shutil.rmtree(copy, ignore_errors=True)
-    for part in ("src", "include"):
-        shutil.copytree(sources / part, copy / part)
-    if name != "sound":
-        defect = PLAN["defects"][name]
-        text = (copy / defect["file"]).read_text()
-        if defect["old"] not in text:
-            raise SystemExit(f"{name} does not apply to {defect['file']}")
-        (copy / defect["file"]).write_text(text.replace(defect["old"], defect["new"], 1))
-    (copy / "mimalloc.toml").write_text(MANIFEST)
-    return copy / "mimalloc.toml"
+def parsed(output: str, errors: str) -> dict[str, Any]:
+    if not output:
+        raise SystemExit(errors)
+    return dict(json.loads(output))
 
 
-def search(args: argparse.Namespace, manifest: Path, seed: int) -> dict[str, Any]:
-    # mimalloc's own segments pile up under some cycles of threads, which would count as finding any defect.
-    options = ["--time", f"{args.seconds}s", "--seed", str(seed), "--jobs", "1", "--ignore", "leak", "--max-findings", "1"]
-    command = [args.build / "lma-lab", "fuzz", "-a", manifest, "-o", manifest.parent / f"out-{seed}", "--json", *options]
-    return dict(json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout))
+def lab(args: argparse.Namespace, *words: str | Path) -> dict[str, Any]:
+    done = subprocess.run([args.lab, *words, "--json"], capture_output=True, text=True, check=False)
+    return parsed(done.stdout, done.stderr)
+
+
+def passes(args: argparse.Namespace, trace: str | Path, manifest: Path) -> bool:
+    """A preemption inside the defect's own code does not apply to the sound build, which makes that replay INCOMPLETE."""
+    replay = lab(args, "replay", trace, "-a", manifest)
+    return bool(replay["status"] == "PASS" or replay["status"] == "INCOMPLETE" and "preempt" in replay["reason"])
+
+
+def fuzz(args: argparse.Namespace, manifest: Path, out: Path, seed: int, stops: bool) -> dict[str, Any]:
+    shutil.rmtree(out, ignore_errors=True)
+    command = [args.lab, "fuzz", "-a", manifest, "-o", out, "--json", f"--time={args.seconds}s", f"--seed={seed}", "--jobs=1"]
+    command += ["--max-findings=1"] * stops
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as search:
+        is_stopping = not stops
+        while True:
+            try:
+                return parsed(*search.communicate(timeout=0.2))
+            except subprocess.TimeoutExpired:
+                # A finding is saved before it is reduced, so this spares the reduction.
+                if not is_stopping and any(out.glob("findings/*/trace.txt")):
+                    search.send_signal(signal.SIGINT)
+                    is_stopping = True
+
+
+def run_lab(args: argparse.Namespace, builds: Builds, case: Case, seed: int, stops: bool) -> Run:
+    faulty, sound = builds.manifests(case)
+    result = fuzz(args, faulty, args.folder / "out" / f"{case.name}-{seed}", seed, stops)
+    if result["status"] == "BLOCKED":
+        raise SystemExit(f"{case.name}: {result['reason']}")
+    run = Run(traces=result["traces"])
+    for finding in sorted(result["findings"], key=lambda finding: finding["found_after"]):
+        if (not case.kinds or finding["kind"] in case.kinds) and (case.is_sound or passes(args, finding["trace"], sound)):
+            run.seconds = finding["found_after"] if run.seconds is None else run.seconds
+            run.signatures.append(finding["signature"])
+        else:
+            run.others.append(finding["signature"])
+    has_stopped_at_another_bug = stops and run.others and not run.signatures
+    return run_lab(args, builds, case, seed, False) if has_stopped_at_another_bug else run
+
+
+def run_peer(args: argparse.Namespace, builds: Builds, case: Case, seed: int, tool: str) -> Run:
+    """A failure counts unless the same seed also fails on the sound build, in as long a time and a second more."""
+
+    def failure(is_faulty: bool, seconds: int) -> float | None:
+        command, env = builds.peer(tool, case, is_faulty, seconds, seed)
+        start = time.monotonic()
+        done = subprocess.run(command, env=os.environ | env, cwd=args.folder / "out", capture_output=True, check=False)
+        return time.monotonic() - start if done.returncode and b"out of memory" not in done.stdout else None
+
+    seconds = failure(True, args.seconds) if case.suits_peers else None
+    if seconds is not None and case.has_clean_twin and failure(False, int(seconds) + 2) is not None:
+        return Run(others=[tool])
+    return Run(seconds)
+
+
+def check_witness(args: argparse.Namespace, builds: Builds, case: Case) -> bool:
+    if case.allocator is None:
+        program, (buggy, fixed) = builds.reproducer(case), builds.libraries(case)
+        fails, is_sound = (subprocess.run([program, it], capture_output=True, check=False).returncode for it in (buggy, fixed))
+        shown, is_sound = "its C program" if fails else None, not is_sound
+    else:
+        trace, (faulty, sound) = builds.witness(case), builds.manifests(case)
+        shown = (lab(args, "replay", trace, "-a", faulty, "--timeout=2s").get("finding") or {}).get("signature")
+        is_sound = passes(args, trace, sound)
+    print(f"| {case.name} | {shown or 'NO'} | {'yes' if is_sound else 'NO'} |", flush=True)
+    return bool(shown and is_sound)
+
+
+def times(runs: list[Run]) -> list[float]:
+    return [run.seconds for run in runs if run.seconds is not None]
+
+
+def median(values: list[float]) -> str:
+    return f"{statistics.median(values):.1f}" if values else "-"
+
+
+def compare(args: argparse.Namespace, builds: Builds, cases: list[Case]) -> None:
+    print("| defect | " + " | ".join(f"{tool}: found | seconds" for tool in args.tools) + " | traces | signatures |")
+    print("|---" * (3 + 2 * len(args.tools)) + "|")
+    results: dict[str, list[list[Run]]] = {tool: [] for tool in args.tools}
+    for case in cases:
+        cells = [case.name]
+        for tool, rows in results.items():
+            seeds = range(args.first_seed, args.first_seed + args.seeds)
+            runs = [run_lab(args, builds, case, it, args.first) if tool == "lab" else run_peer(args, builds, case, it, tool) for it in seeds]
+            cells += [f"{len(times(runs))}/{len(runs)}", median(times(runs))]
+            rows.append(runs)
+        runs = [run for rows in results.values() for run in rows[-1]]
+        traces = [run.traces for run in runs if run.traces]
+        names = sorted({f"`{it}`" for run in runs for it in run.signatures} | {f"(not due to it: {it})" for run in runs for it in run.others})
+        print("| " + " | ".join([*cells, f"{statistics.median(traces or [0]):.0f}", ", ".join(names)]) + " |", flush=True)
+
+    print("\n| | searches that found the defect | of the races | defects found at all | median seconds |\n|---|---|---|---|---|")
+    for tool, rows in results.items():
+        runs = [run for row in rows for run in row]
+        races = [run for case, row in zip(cases, rows, strict=True) if case.is_race for run in row]
+        share = f"{len(times(runs))}/{len(runs)} ({len(times(runs)) / len(runs):.0%}) | {len(times(races))}/{len(races)}"
+        print(f"| {tool} | {share} | {sum(bool(times(row)) for row in rows)}/{len(rows)} | {median(times(runs))} |")
+    ours = results.pop("lab", [])
+    for tool, rows in results.items() if ours else []:
+        pairs = [(case.name, times(own), times(theirs)) for case, own, theirs in zip(cases, ours, rows, strict=True) if times(theirs)]
+        both = [(statistics.median(own), statistics.median(theirs)) for _, own, theirs in pairs if own]
+        print(f"\nWhere both find it, the lab takes {median([it[0] for it in both])} s and {tool} {median([it[1] for it in both])} s.")
+        print(f"Only {tool} finds: {', '.join(name for name, own, _ in pairs if not own) or 'none'}.")
+    if not args.first and (counts := [len(run.signatures) for row in ours for run in row if run.signatures]):
+        print(f"\nA defect that the lab finds gives {statistics.mean(counts):.2f} findings.")
+
+
+def select(names: list[str]) -> list[Case]:
+    def is_meant(case: Case, name: str) -> bool:
+        if case.is_sound:
+            return name in ("sound", case.name)
+        groups = {"": True, "races": case.is_race, "real": case.allocator is None, case.allocator: True, case.name: True}
+        return name == "all" or (name == "held_out" if case.is_held_out else groups.get(name, False))
+
+    cases = all_cases()
+    for name in names:
+        if not any(is_meant(case, name) for case in cases):
+            raise SystemExit(f"{name} is unknown, or is set aside")
+    return [case for case in cases if any(is_meant(case, name) for name in names)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("names", nargs="*", default=["sound", *PLAN["defects"]])
-    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("names", nargs="*", default=[""])
+    parser.add_argument("--tools", nargs="+", choices=["lab", "harness", "stress"], default=["lab", "harness", "stress"])
+    parser.add_argument("--seeds", type=int, default=5, help="how many")
+    parser.add_argument("--first-seed", type=int, default=1)
     parser.add_argument("--seconds", type=int, default=30)
-    parser.add_argument("--build", type=Path, default=ROOT / "target/release")
-    parser.add_argument("--folder", type=Path, default=ROOT / "target/planted", help="for the sources and the findings")
+    parser.add_argument("--cores", type=int, default=2, help="every tool gets the same ones; the lab runs one job")
+    parser.add_argument("--first", action="store_true", help="stop each search at its first finding, and do not reduce that")
+    parser.add_argument("--witnesses", action="store_true", help="check that each defect can be reached, and search for none")
+    parser.add_argument("--lab", type=Path, default=ROOT / "target/release/lma-lab")
+    parser.add_argument("--folder", type=Path, default=ROOT / "target/planted", help="for builds, which are reused, and findings")
     args = parser.parse_args()
-    sources = fetch(args.folder / "fetch")
-    print("| defect | found | median seconds | median traces | traces a second | signatures |\n|---|---|---|---|---|---|")
-    for name in args.names:
-        manifest = plant(sources, name, args.folder / name)
-        runs = [search(args, manifest, seed) for seed in range(1, args.seeds + 1)]
-        found = [run["findings"][0] for run in runs if run["findings"]]
-        seconds = f"{statistics.median(one['found_after'] for one in found):.1f}" if found else "-"
-        traces, rate = (statistics.median(run[key] for run in runs) for key in ("traces", "traces_per_second"))
-        signatures = ", ".join(sorted({f"`{one['signature']}`" for one in found}))
-        print(f"| {name} | {len(found)}/{len(runs)} | {seconds} | {traces:.0f} | {rate:.0f} | {signatures} |", flush=True)
+    args.folder = args.folder.resolve()
+    (args.folder / "out").mkdir(parents=True, exist_ok=True)
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
+    builds, cases = Builds(args.folder), select(args.names)
+    if args.witnesses:
+        print("| defect | its witness shows | it passes on the sound build |\n|---|---|---|")
+        raise SystemExit(not all([check_witness(args, builds, case) for case in cases if not case.is_sound]))
+    compare(args, builds, cases)
 
 
 if __name__ == "__main__":

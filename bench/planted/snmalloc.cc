@@ -1,0 +1,4 @@
+#include <snmalloc/snmalloc.h>
+
+#define OWN(name) snmalloc::libc::name
+#include "family.h"
