@@ -386,6 +386,38 @@ fn a_missing_acquire_or_release_is_found_and_sound_lock_free_code_passes() {
 }
 
 /// Starts from these traces, with no time to search. Gives each finding's signature, and the others with its cause.
+#[test]
+fn a_race_that_takes_two_preemptions_of_one_call_is_found() {
+    let lab = Lab::new();
+    lab.write(
+        "it.c",
+        "#include <stdlib.h>
+        static _Atomic int calls;
+        void *it_malloc(size_t size) {
+            int first = calls;
+            int second = calls;
+            if (first != second && second != calls)
+                abort();
+            calls++;
+            return malloc(size);
+        }
+        void it_free(void *block) { free(block); }",
+    );
+    lab.write("it.toml", "sources = ['it.c']\nprefix = 'it_'\n[contract]\nreclaims = false");
+    let trace = fuzz(&lab, "-a it.toml --max-findings 1")["findings"][0]["trace"].as_str().unwrap().to_owned();
+    let text = lab.read(&trace);
+    let stops: Vec<_> = text.lines().map(|line| line.contains(" preempt ")).collect();
+    assert!(stops.windows(2).any(|pair| pair == [true; 2]), "{text}");
+    assert_eq!(lab.run(&format!("replay {trace} -a it.toml")).code, 1);
+
+    lab.trace("calls.txt", "concurrency controlled; alloc o1 size=8; t1 alloc o2 size=8; t1 alloc o3 size=8");
+    let explore = |bound| lab.run(&format!("explore schedules calls.txt -a it.toml --bound {bound}")).code;
+    assert_eq!([1, 2].map(explore), [0, 1]);
+    let stops = "preempt function=it_malloc line=+1 kind=load;".repeat(4);
+    lab.trace("many.txt", &format!("concurrency controlled; {stops} alloc o1 size=8"));
+    assert_eq!(lab.run("replay many.txt -a it.toml --json").json()["status"], "UNSUPPORTED");
+}
+
 fn grouped(lab: &Lab, defects: &str, traces: &[&str]) -> Vec<Vec<String>> {
     lab.manifest("it.toml", "damaging.c", defects, "prefix = 'it_'\n[contract]\nmin_align = 16\nthreads = false");
     std::fs::create_dir_all(lab.path("lma-out/corpus/findings")).unwrap();

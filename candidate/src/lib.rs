@@ -36,7 +36,7 @@ mod traits;
 pub use api::{Api, Strategy};
 pub use audit::Audit;
 pub use binding::Binding;
-pub use call_sites::{call_sites, own_frame};
+pub use call_sites::{CallSite, call_sites, own_frame};
 pub use candidate::{Candidate, Driver};
 pub use constants::compared_constants;
 pub use contract::{Contract, ReallocZero};

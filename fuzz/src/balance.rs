@@ -110,10 +110,10 @@ impl Class {
 
     fn share(self, is_controlled: bool) -> u32 {
         match self {
-            Class::Plain if is_controlled => 10,
+            Class::Plain if is_controlled => 8,
             Class::Plain => 15,
-            Class::Long => 4,
-            Class::PlainLong => 16,
+            Class::Long => 3,
+            Class::PlainLong => 18,
             Class::Cycles => 9,
             Class::ThreadedCycles => 12,
             Class::Faults => 10,
@@ -123,15 +123,15 @@ impl Class {
             Class::BriefThreads if is_controlled => 1,
             Class::BriefThreads => 4,
             Class::Controlled => 14,
-            Class::Contention => 32,
-            Class::BriefControlled => 6,
+            Class::Contention => 46,
+            Class::BriefControlled => 10,
             Class::Lifetimes => 7,
             Class::Crowds => 7,
             Class::LargeHeaps => 4,
             Class::Releases => 10,
-            Class::Aged => 10,
+            Class::Aged => 7,
             Class::BriefAged => 22,
-            Class::AgedThreads if is_controlled => 8,
+            Class::AgedThreads if is_controlled => 5,
             Class::AgedThreads => 16,
         }
     }
@@ -166,8 +166,11 @@ impl Cost {
         }
     }
 
-    fn share(self) -> u32 {
+    fn share(self, class: Class) -> u32 {
         match self {
+            // These two classes are there for their speed.
+            Cost::Low if matches!(class, Class::BriefAged) => 40,
+            Cost::Medium if matches!(class, Class::PlainLong) => 40,
             Cost::Low => 11,
             Cost::Medium => 6,
             Cost::MostlyPages => 3,
@@ -255,7 +258,7 @@ impl Balance {
     pub fn new(is_controlled: bool) -> Self {
         Self {
             classes: Shares::new(Class::iter().map(|class| class.share(is_controlled))),
-            costs: vec![Shares::new(Cost::iter().map(Cost::share)); Class::COUNT],
+            costs: Class::iter().map(|class| Shares::new(Cost::iter().map(|cost| cost.share(class)))).collect(),
             examples: vec![Default::default(); Class::COUNT],
             long_ones: HashMap::default(),
             skips: 0,

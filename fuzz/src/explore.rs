@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use lma_corpus::Corpus;
-use lma_replayer::{Exploration, Observed, Options, Replayer, Status, Verdict};
-use lmatrace::{At, Concurrency, Event, Op, Profile, Site, Trace};
+use lma_replayer::{Exploration, MOST_PREEMPTIONS, Observed, Options, Replayer, Status, Verdict};
+use lmatrace::{At, Concurrency, Event, Location, Op, Profile, Site, Trace};
 use strum::IntoEnumIterator;
 
 use crate::triage::{REDUCTION, Sample, Triage};
@@ -142,7 +142,7 @@ pub fn explore(
             (explorer.pct(&trace, depth, seed, runs)?, format!("random schedules of depth {depth}"))
         }
         Strategy::Exhaustive { bound } => {
-            (explorer.exhaust(&trace, 0, bound)?, format!("every schedule with at most {bound} preemption(s)"))
+            (explorer.exhaust(&trace, None, bound)?, format!("every schedule with at most {bound} preemption(s)"))
         }
         Strategy::Interleavings { bound } => {
             let promises = replayer.candidate().contract.collector.clone().unwrap_or_default();
@@ -280,14 +280,21 @@ impl Explorer<'_> {
         })
     }
 
-    /// Adds up to `bound` preemptions to the events from index `first` on.
-    fn exhaust(&mut self, trace: &Trace, first: usize, bound: u32) -> anyhow::Result<bool> {
+    /// Adds up to `bound` preemptions after the `latest` one, which comes with the index of its call.
+    fn exhaust(&mut self, trace: &Trace, latest: Option<(usize, Location)>, bound: u32) -> anyhow::Result<bool> {
         let Some(run) = self.run(trace, (bound > 0).then_some(Exploration::LogAllPoints))? else { return Ok(false) };
         if bound == 0 || run.verdict.finding.is_some() {
             return Ok(true);
         }
-        for access in run.accesses.iter().filter(|access| access.event as usize > first) {
+        let mut is_past_latest = false;
+        for access in &run.accesses {
             let index = access.event as usize - 1;
+            let stops = trace.events[..index].iter().rev().take_while(|it| matches!(it.op, Op::Preempt { .. })).count();
+            let is_later = latest.is_none_or(|(call, _)| index > call || index == call && is_past_latest);
+            is_past_latest |= latest == Some((index, access.location));
+            if !is_later || stops >= MOST_PREEMPTIONS {
+                continue;
+            }
             let thread = trace.events[index].thread;
             // Earlier calls that are still paused can go on meanwhile, as well as later ones.
             let is_other = |(position, event): &(usize, &Event)| {
@@ -296,7 +303,7 @@ impl Explorer<'_> {
             for events in 1..=trace.events.iter().enumerate().filter(is_other).count() as u32 {
                 let (mut preempted, op) = (trace.clone(), Op::Preempt { at: At::Location(access.location), events });
                 preempted.events.insert(index, Event { op, after: None, ..trace.events[index] });
-                if !self.exhaust(&preempted, index + 2, bound - 1)? {
+                if !self.exhaust(&preempted, Some((index + 1, access.location)), bound - 1)? {
                     return Ok(false);
                 }
             }

@@ -38,8 +38,8 @@ const LONG_RUN_TIME: Duration = Duration::from_secs(2);
 /// A controlled trace up to this length runs once with a log of its accesses, and then several times with preemptions
 /// chosen from that log.
 const LOGGED_EVENTS: usize = 300;
-const LEAST_AIMED: u32 = 3;
-const MOST_AIMED: u32 = 10;
+const LEAST_AIMED: u32 = 4;
+const MOST_AIMED: u32 = 12;
 /// A note has to fit into one datagram.
 const PLACES_IN_A_NOTE: usize = 2000;
 
@@ -224,8 +224,12 @@ impl Search {
         if let Some(counters) = counters.as_mut().filter(|_| matches!(exploration, Some(Exploration::LogAccesses))) {
             let targets = Targets::new(&trace, &run.accesses);
             counters.add_conflicts(targets.pairs());
-            self.preempt(&trace, &targets, run.points(), rng)?;
+            self.tries.remember(&targets, rng);
+            if !self.preempt_at_random(&trace, &targets, run.points(), rng)? {
+                self.preempt_with_aim(&targets, rng)?;
+            }
             self.read_stale_values(&trace, rng)?;
+            self.revisit(rng)?;
         }
         if self.sides.len() > 1 && self.sides[1].replayer.candidate().has_options(&trace.header.env) {
             let is_comparable = exploration.is_none() && !trace.ops().any(|op| op.injects());
@@ -275,8 +279,27 @@ impl Search {
         Ok(())
     }
 
-    /// Runs a trace whose accesses have been logged under several schedules.
-    fn preempt(&mut self, trace: &Trace, targets: &Targets<'_>, points: u64, rng: &mut Rng) -> anyhow::Result<()> {
+    /// Goes back to an earlier trace that reaches a rare path.
+    fn revisit(&mut self, rng: &mut Rng) -> anyhow::Result<()> {
+        let Some(mut trace) = rng.bool().then(|| self.tries.neglected(rng)).flatten() else { return Ok(()) };
+        // Its own options would need another process.
+        trace.header.env = self.vary.next(rng);
+        let run = self.run(0, &trace, Some(Exploration::LogAccesses))?;
+        if run.verdict.finding.is_none() {
+            self.preempt_with_aim(&Targets::new(&trace, &run.accesses), rng)?;
+            self.read_stale_values(&trace, rng)?;
+        }
+        Ok(())
+    }
+
+    /// Runs a trace whose accesses have been logged under several schedules, and says whether one of them failed.
+    fn preempt_at_random(
+        &mut self,
+        trace: &Trace,
+        targets: &Targets<'_>,
+        points: u64,
+        rng: &mut Rng,
+    ) -> anyhow::Result<bool> {
         let mut schedules = vec![match rng.u8(..4) {
             // Two or three preemptions are wasted on a long trace.
             0 if trace.events.len() < 60 => Exploration::Pct { seed: rng.u64(..), depth: rng.u32(2..=4), points },
@@ -287,12 +310,19 @@ impl Search {
         );
         for exploration in schedules {
             if self.run(0, trace, Some(exploration))?.verdict.finding.is_some() {
-                return Ok(());
+                return Ok(true);
             }
         }
+        Ok(false)
+    }
+
+    fn preempt_with_aim(&mut self, targets: &Targets<'_>, rng: &mut Rng) -> anyhow::Result<()> {
         for round in 0..MOST_AIMED {
             let is_due = round < LEAST_AIMED || targets.is_promising(&self.tries);
-            let Some(aimed) = is_due.then(|| targets.aim(&mut self.tries, rng)).flatten() else { break };
+            let contested = (is_due && rng.bool())
+                .then(|| targets.contest(self.generator.contract.remote_free, &mut self.tries, rng));
+            let aimed = contested.flatten().or_else(|| is_due.then(|| targets.aim(&mut self.tries, rng)).flatten());
+            let Some(aimed) = aimed else { break };
             let run = self.run(0, &aimed, Some(Exploration::LogAccesses))?;
             if run.verdict.finding.is_some() {
                 break;

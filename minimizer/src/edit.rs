@@ -43,11 +43,11 @@ pub fn owners(trace: &Trace) -> Vec<usize> {
     let (mut latest_calls, mut preemptions) = (HashMap::default(), HashMap::default());
     for (index, &Event { thread, op, .. }) in trace.events.iter().enumerate() {
         match op {
-            Op::Preempt { .. } => _ = preemptions.insert(thread, index),
+            Op::Preempt { .. } => preemptions.entry(thread).or_insert_with(Vec::new).push(index),
             Op::Resume => owners[index] = latest_calls.get(&thread).copied().unwrap_or(index),
             _ => {
                 latest_calls.insert(thread, index);
-                preemptions.remove(&thread).into_iter().for_each(|preemption| owners[preemption] = index);
+                preemptions.remove(&thread).into_iter().flatten().for_each(|preemption| owners[preemption] = index);
             }
         }
     }
@@ -55,19 +55,21 @@ pub fn owners(trace: &Trace) -> Vec<usize> {
 }
 
 /// Removes events. A call's `preempt` and `resume` events are removed with it, since they would otherwise apply to a
-/// neighbouring call. Removing a `preempt` also removes its `resume` events.
+/// neighbouring call. Removing all of its `preempt` events also removes its `resume` events.
 pub fn remove_at(trace: &mut Trace, indices: &[usize]) {
     let mut is_gone = vec![false; trace.events.len()];
     indices.iter().for_each(|&index| is_gone[index] = true);
     if trace.header.concurrency == lmatrace::Concurrency::Controlled {
         let objects = indices.iter().map(|&index| trace.events[index].op).filter(Op::creates);
         let objects: HashSet<_> = objects.filter_map(|op| op.object()).collect();
-        let mut runs_whole = HashSet::default();
+        let mut runs_whole = HashMap::default();
         for (index, owner) in owners(trace).into_iter().enumerate() {
             let (op, object) = (trace.events[index].op, trace.events[owner].op.object());
             is_gone[index] |= is_gone[owner] || object.is_some_and(|object| objects.contains(&object));
-            is_gone[index] |= op == Op::Resume && runs_whole.contains(&owner);
-            runs_whole.extend((is_gone[index] && matches!(op, Op::Preempt { .. })).then_some(owner));
+            is_gone[index] |= op == Op::Resume && runs_whole.get(&owner) == Some(&true);
+            if matches!(op, Op::Preempt { .. }) {
+                *runs_whole.entry(owner).or_insert(true) &= is_gone[index];
+            }
         }
     }
     let mut is_gone = is_gone.into_iter();

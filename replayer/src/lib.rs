@@ -17,6 +17,7 @@ pub use host::supervisor::past_reporting;
 pub use lma_candidate::{self as candidate, Candidate, Contract};
 pub use lma_oracle::graph::{Census, Freed};
 pub use lma_oracle::{Finding, Frame, Kind, NumberedEvent, Signature, Stack, Status, Verdict, growth, release};
+pub use protocol::batch::MOST_PREEMPTIONS;
 pub use protocol::exploration::Exploration;
 pub use protocol::options::Options;
 pub use protocol::shared::COVERAGE_BYTES;

@@ -4,9 +4,12 @@
 //! Stopping at random points would favour the first instructions of a call, and those in hot loops. Here, instructions
 //! that are equally likely to race get the same number of preemptions over the whole search.
 
+mod rival;
 mod stale;
 mod stops;
 mod unordered;
+
+use std::rc::Rc;
 
 use fastrand::Rng;
 use foldhash::HashMap;
@@ -33,6 +36,8 @@ pub struct Tries {
     /// For each instruction that writes, the number of runs in which no lock or atomic ordered its write before another
     /// thread's access.
     unordered_runs: HashMap<u32, u32>,
+    /// A trace that reaches each instruction. Without it, one on a rare path would get hardly any tries.
+    reaching: HashMap<Site, Rc<Trace>>,
 }
 
 /// The accesses of one trace at which a preemption may expose a race.
@@ -195,11 +200,8 @@ impl<'a> Targets<'a> {
 
     /// Returns the trace with a few preemptions added, at the sites that have been tried least.
     pub fn aim(&self, tries: &mut Tries, rng: &mut Rng) -> Option<Trace> {
-        let mut stops = HashMap::default();
-        let mut sites: Vec<_> = self.by_site.iter().collect();
-        sites.sort_by_cached_key(|&&(site, _)| tries.spent(site) * rng.u64(16..=64));
-        sites.truncate(magnitude(rng.f64().sqrt(), 2 + self.trace.events.len() as u64 / 12) as usize);
-        for (site, indices) in sites {
+        let (mut stops, count) = (Vec::new(), magnitude(rng.f64().sqrt(), 2 + self.trace.events.len() as u64 / 12));
+        for (site, indices) in self.least_tried(count as usize, tries, rng) {
             *tries.aims.entry(*site).or_default() += 1;
             // Of a few of its accesses, the one whose conflict has been tried least. That of a rare path is often new.
             let some = (0..1 << rng.u32(..5)).map(|_| indices[rng.usize(..indices.len())]);
@@ -212,7 +214,27 @@ impl<'a> Targets<'a> {
         (!stops.is_empty()).then(|| with_stops(self.trace, &stops))
     }
 
-    fn stop_at(&self, index: usize, stops: &mut HashMap<usize, Op>, rng: &mut Rng) {
+    fn least_tried(&self, count: usize, tries: &Tries, rng: &mut Rng) -> Vec<&(Site, Vec<usize>)> {
+        let mut sites: Vec<_> =
+            self.by_site.iter().map(|entry| (tries.spent(entry.0) * rng.u64(16..=64), entry)).collect();
+        if count < sites.len() {
+            sites.select_nth_unstable_by_key(count, |it| it.0);
+        }
+        sites.into_iter().take(count).map(|it| it.1).collect()
+    }
+
+    /// Returns the trace with one preemption, at a site that has been tried least, and with new calls during it.
+    pub fn contest(&self, has_remote_frees: bool, tries: &mut Tries, rng: &mut Rng) -> Option<Trace> {
+        let (site, indices) = self.least_tried(1, tries, rng).pop().filter(|_| rival::is_possible(self.trace))?;
+        *tries.aims.entry(*site).or_default() += 1;
+        let index = indices[rng.usize(..indices.len())];
+        let rest = self.accesses[index + 1..].iter().take_while(|it| it.event == self.accesses[index].event);
+        let further = rest.filter(|it| writes(it)).take(magnitude(rng.f64().powi(2), 40) as usize).last();
+        let places = [&self.accesses[index], further.unwrap_or(&self.accesses[index])].map(|it| it.location);
+        rival::with_rival(self.trace, self.position(index), places, has_remote_frees, rng)
+    }
+
+    fn stop_at(&self, index: usize, stops: &mut Vec<(usize, Op)>, rng: &mut Rng) {
         let mut conflicts: Vec<_> = self.conflicts(index).take(32).collect();
         conflicts.dedup_by_key(|&mut conflict| self.position(conflict));
         let nth = magnitude(rng.f64().powi(3), conflicts.len() as u64) as usize - 1;
@@ -227,7 +249,7 @@ impl<'a> Targets<'a> {
         let mut events = others(ahead);
         let mut stop = |index: usize, events: u32| {
             let at = At::Location(self.accesses[index].location);
-            stops.entry(self.position(index)).or_insert(Op::Preempt { at, events: events.max(1) });
+            stops.push((self.position(index), Op::Preempt { at, events: events.max(1) }));
         };
         // The conflicting call may be stopped too, before one of its next writes. Both threads have then passed the
         // same check, or are inside the same lock.
@@ -263,10 +285,29 @@ impl Tries {
         let stop = |(write, later): (Access, Access)| {
             let position = write.event as usize - 1;
             let events = others(&trace.events[position..later.event as usize]).max(1);
-            let stops = HashMap::from_iter([(position, Op::Preempt { at: At::Location(write.location), events })]);
+            let stops = [(position, Op::Preempt { at: At::Location(write.location), events })];
             with_stops(&with_probes(trace, position, later.event as usize - 1), &stops)
         };
         rng.choose_multiple(pairs, MOST).into_iter().map(stop).collect()
+    }
+
+    /// Keeps the trace for the sites that it reaches first or sooner, and for a few others.
+    pub fn remember(&mut self, targets: &Targets<'_>, rng: &mut Rng) {
+        let trace = Rc::new(targets.trace.clone());
+        for (site, _) in &targets.by_site {
+            let kept = self.reaching.entry(*site).or_insert_with(|| trace.clone());
+            if rng.usize(..8 * trace.events.len()) < kept.events.len() {
+                *kept = trace.clone();
+            }
+        }
+    }
+
+    /// A trace that reaches a site that has been tried least.
+    pub fn neglected(&mut self, rng: &mut Rng) -> Option<Trace> {
+        let (&site, trace) = self.reaching.iter().min_by_key(|&(&site, _)| self.spent(site) * rng.u64(32..=64))?;
+        // It counts as a try, since another run may not reach the site.
+        *self.aims.entry(site).or_default() += 1;
+        Some(Trace::clone(trace))
     }
 
     /// What the site will have cost after one more try.

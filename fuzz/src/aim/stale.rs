@@ -29,7 +29,7 @@ impl StaleReads {
         };
         let vary = |read: &Access| {
             let position = read.event as usize - 1;
-            let stops = HashMap::from_iter([(position, Op::Preempt { at: At::Location(read.location), events: 0 })]);
+            let stops = [(position, Op::Preempt { at: At::Location(read.location), events: 0 })];
             with_stops(&with_probes(trace, position, position), &stops)
         };
         reads.iter().take(MOST_RUNS).filter(is_due).map(vary).collect()

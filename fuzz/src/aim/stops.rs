@@ -1,6 +1,6 @@
 //! Writes preemptions into a trace.
 
-use foldhash::HashMap;
+use lma_replayer::MOST_PREEMPTIONS;
 use lmatrace::{Event, Op, Trace};
 
 /// Counts the events that belong to another thread than the first event does.
@@ -9,23 +9,30 @@ pub fn others(events: &[Event]) -> u32 {
     events.iter().filter(is_other).count() as u32
 }
 
-pub fn with_stops(trace: &Trace, stops: &HashMap<usize, Op>) -> Trace {
+/// Each stop comes with the position of its call. A call takes as many as it has room for.
+pub fn with_stops(trace: &Trace, stops: &[(usize, Op)]) -> Trace {
     let mut stopped = Trace::new(trace.header.clone());
     for (position, &event) in trace.events.iter().enumerate() {
-        let is_taken = stopped.events.last().is_some_and(|last| matches!(last.op, Op::Preempt { .. }));
-        stopped.events.extend(stops.get(&position).filter(|_| !is_taken).map(|&op| Event { op, after: None, ..event }));
+        let earlier = stopped.events.iter().rev().take_while(|it| matches!(it.op, Op::Preempt { .. })).count();
+        let own = stops.iter().filter(|stop| stop.0 == position).take(MOST_PREEMPTIONS.saturating_sub(earlier));
+        stopped.events.extend(own.map(|&(_, op)| Event { op, after: None, ..event }));
         stopped.events.push(event);
     }
     stopped.repair();
     stopped
 }
 
+/// The size that the event asks for or frees, or else the latest one before it.
+pub fn size_at(trace: &Trace, position: usize) -> Option<u64> {
+    let object = trace.events[position].op.object();
+    let is_like = |event: &&Event| !event.op.failed() && object.is_none_or(|object| event.op.object() == Some(object));
+    trace.events[..=position].iter().rev().filter(is_like).find_map(|event| event.op.size())
+}
+
 /// Adds allocations after the second event, on both events' threads and with the first event's size. They make a
 /// damaged free list hand out a bad block.
 pub fn with_probes(trace: &Trace, first: usize, second: usize) -> Trace {
-    let (mut probed, object) = (trace.clone(), trace.events[first].op.object());
-    let is_like = |event: &&Event| !event.op.failed() && object.is_none_or(|object| event.op.object() == Some(object));
-    let size = trace.events[..=first].iter().rev().filter(is_like).find_map(|event| event.op.size());
+    let (mut probed, size) = (trace.clone(), size_at(trace, first));
     let unused = trace.ops().filter_map(|op| op.object()).max().unwrap_or(0) + 1;
     let threads = [second, first].map(|position| trace.events[position].thread).into_iter().cycle().take(8);
     let probes =

@@ -25,8 +25,10 @@ pub struct Compiler {
     is_serial: bool,
     /// Each step is then a run of its own.
     is_controlled: bool,
-    /// The preemption that each thread's next step gets.
-    preemptions: HashMap<ThreadId, Preemption>,
+    /// Those that each thread's next step gets.
+    preemptions: HashMap<ThreadId, Vec<Preemption>>,
+    /// The first event that has more of them than a step can hold.
+    pub overfull: Option<u64>,
     /// In a controlled trace, the latest run of this batch with each object.
     latest_uses: HashMap<ObjectId, u32>,
     main_thread: Option<ThreadId>,
@@ -103,7 +105,10 @@ impl Compiler {
         run.end = position + 1;
         if self.is_controlled {
             run.is_resume = matches!(op, Op::Resume) && checked.event.after.is_none();
-            run.preemption = if op.is_scheduling() { None } else { self.preemptions.remove(&thread) };
+            if let Some(planned) = (!op.is_scheduling()).then(|| self.preemptions.remove(&thread)).flatten() {
+                run.preemptions = std::array::from_fn(|index| planned.get(index).copied());
+                self.overfull = self.overfull.or((planned.len() > MOST_PREEMPTIONS).then_some(checked.number));
+            }
             run.after_use = op.object().and_then(|object| self.latest_uses.insert(object, index)).unwrap_or(NO_RUN);
         }
         match op {
@@ -149,7 +154,10 @@ impl Compiler {
                 At::Number(number) => (None, number, Some(events)),
                 At::Location(at) => (Some(location_id(&at)), at.nth, (events > 0).then_some(events)),
             };
-            self.preemptions.insert(thread, Preemption { location, count, events });
+            let planned = self.preemptions.entry(thread).or_default();
+            // Of several by number, only the last counts.
+            planned.retain(|_| location.is_some());
+            planned.push(Preemption { location, count, events });
         }
         after.is_some() || matches!(op, Op::Resume) && self.is_controlled && self.activity.contains_key(&thread)
     }
@@ -291,7 +299,7 @@ impl Compiler {
             after_all,
             after_consumer,
             after_use: NO_RUN,
-            preemption: None,
+            preemptions: [None; _],
             is_resume: false,
             role,
             destructor_round: 0,

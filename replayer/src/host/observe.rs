@@ -43,8 +43,6 @@ pub struct Turn {
     pub number: u32,
     pub event: u64,
     pub is_first: bool,
-    /// Where the event was preempted, in any of its turns.
-    pub preempted_at: Option<Location>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -55,6 +53,8 @@ pub struct Observed {
     pub accesses: Vec<Access>,
     /// Those of each event are together.
     pub turns: Vec<Turn>,
+    /// Each event that was preempted and the place, in the order of the events.
+    pub preemptions: Vec<(u64, Location)>,
     /// A counter for each edge of the candidate's code, or zeros if it is not instrumented.
     pub coverage: Vec<u8>,
     /// The requests that got a block.
@@ -80,28 +80,30 @@ impl Observed {
         if trace.header.schedule() != Concurrency::Controlled || self.turns.is_empty() {
             return trace.clone();
         }
+        let places = |event: u64| {
+            let later = &self.preemptions[self.preemptions.partition_point(|it| it.0 < event)..];
+            &later[..later.partition_point(|it| it.0 == event)]
+        };
         let mut turns = Vec::new();
         for call in self.turns.chunk_by(|one, next| one.event == next.event) {
-            match call {
+            match (call, places(call[0].event)) {
                 // A preemption during which nothing else could go on has changed nothing.
-                [first @ Turn { preempted_at: Some(at), .. }, last]
-                    if last.number - 1 == first.number && at.kind != Point::StaleRead =>
-                {
-                    turns.push(Turn { preempted_at: None, ..*first })
+                ([first, last], [(_, at)]) if last.number - 1 == first.number && at.kind != Point::StaleRead => {
+                    turns.push((*first, &[][..]))
                 }
-                _ => turns.extend(call),
+                (_, places) => turns.extend(call.iter().map(|&turn| (turn, places))),
             }
         }
-        turns.sort_by_key(|turn| turn.number);
+        turns.sort_by_key(|(turn, _)| turn.number);
         let mut scheduled = Trace::new(trace.header.clone());
-        for turn in turns {
+        for (turn, places) in turns {
             let event = trace.events[turn.event as usize - 1];
             let beside = |op| Event { op, after: None, ..event };
-            match turn.preempted_at.map(At::Location) {
+            let stops = places.iter().map(|&(_, at)| beside(Op::Preempt { at: At::Location(at), events: 0 }));
+            match turn.is_first {
                 _ if event.op.is_scheduling() => {}
-                _ if !turn.is_first => scheduled.events.push(beside(Op::Resume)),
-                Some(at) => scheduled.events.extend([beside(Op::Preempt { at, events: 0 }), event]),
-                None => scheduled.events.push(event),
+                true => scheduled.events.extend(stops.chain([event])),
+                false => scheduled.events.push(beside(Op::Resume)),
             }
         }
         scheduled.repair();

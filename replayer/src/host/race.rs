@@ -1,6 +1,6 @@
 //! Finds the accesses that make a controlled failure a race, and their source lines.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use lma_candidate::{Variant, own_frame};
 use lma_oracle::{Finding, RaceStep};
@@ -26,9 +26,9 @@ impl Replayer {
         let options = Options { exploration: Some(Exploration::LogAllPoints), ..self.options().clone() };
         let run = self.observe(trace, &options).ok()?;
         run.verdict.finding.filter(|again| again.signature == finding.signature)?;
-        let pauses: BTreeMap<_, _> = run.turns.iter().filter_map(|it| Some((it.event, it.preempted_at?))).collect();
+        let pauses = &run.preemptions;
         let (mut shown, mut before_pause) = (BTreeSet::new(), BTreeSet::new());
-        for (&event, &place) in pauses.iter().filter(|_| pauses.len() <= MOST_PREEMPTIONS) {
+        for &(event, place) in pauses.iter().filter(|_| pauses.len() <= MOST_PREEMPTIONS) {
             let (last, conflict) = around_pause(&run.accesses, event, place);
             before_pause.extend(last);
             shown.extend(conflict.into_iter().chain(last));

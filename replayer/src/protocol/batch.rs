@@ -134,7 +134,7 @@ pub struct Run {
     pub after_consumer: u32,
     /// Under the controlled scheduler: the latest earlier run with the same object, and where this one stops.
     pub after_use: u32,
-    pub preemption: Option<Preemption>,
+    pub preemptions: [Option<Preemption>; MOST_PREEMPTIONS],
     /// It is a `resume` event, which only marks the place at which its thread's call goes on.
     pub is_resume: bool,
     pub role: Role,
@@ -143,6 +143,9 @@ pub struct Run {
     /// The thread exits afterwards.
     pub exits: bool,
 }
+
+/// Of one call.
+pub const MOST_PREEMPTIONS: usize = 3;
 
 /// A `preempt` event, as a worker takes it.
 #[derive(Clone, Copy, Debug)]

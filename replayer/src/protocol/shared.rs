@@ -7,14 +7,14 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-use crate::protocol::batch::{Action, BATCH_STEPS, Batch, Detail, Run, Step};
+use crate::protocol::batch::{Action, BATCH_STEPS, Batch, Detail, MOST_PREEMPTIONS, Run, Step};
 use lma_sys::Zeroed;
 
 pub const STACKS: usize = 64;
 pub const FRAMES: usize = 32;
 pub const COVERAGE_BYTES: usize = 1 << 16;
 /// Of a call that has more turns, the first ones and the last are kept.
-pub const TURNS: usize = 8;
+pub const TURNS: usize = 12;
 const LOGGED_POINTS: usize = 1 << 15;
 const MOST_CODE_BYTES: usize = 1 << 24;
 
@@ -104,10 +104,21 @@ pub struct Outcome {
     pub usable: AtomicU64,
     pub has_begun: AtomicU32,
     pub points: AtomicU32,
-    /// The id of the location at which it was preempted, and which visit to it that was, or zeros.
-    pub preempted_at: [AtomicU32; 2],
+    /// The id of each location at which it was preempted, and which visit to it that was, and then zeros.
+    pub preempted_at: [[AtomicU32; 2]; MOST_PREEMPTIONS],
     /// Under the controlled scheduler: the numbers of the turns in which it began and went on, and then zeros.
     pub turns: [AtomicU32; TURNS],
+}
+
+impl Outcome {
+    pub fn preemptions(&self) -> impl Iterator<Item = [u32; 2]> {
+        self.preempted_at.iter().map(|place| place.each_ref().map(|it| it.load(Relaxed))).take_while(|it| it[1] != 0)
+    }
+
+    /// Clears what the controlled scheduler has written.
+    pub fn clear_schedule(&self) {
+        self.preempted_at.iter().flatten().chain(&self.turns).chain([&self.points]).for_each(|it| it.store(0, Relaxed));
+    }
 }
 
 /// A thread at a scheduling point.

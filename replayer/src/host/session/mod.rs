@@ -13,6 +13,7 @@ use lmatrace::{Checked, Concurrency, Event, Header, Op, ProcessId, Profile};
 use crate::host::compile::Compiler;
 use crate::host::images::{self, Pass};
 use crate::host::supervisor::{Stop, Supervisor};
+use crate::protocol::batch::MOST_PREEMPTIONS;
 use crate::protocol::message::{Check, Mode};
 use crate::worker;
 use crate::{Candidate, Kind, Observed, Options, Signature, Status, Verdict};
@@ -108,6 +109,10 @@ impl Pass for Session<'_> {
             self.totals.abuse.get_or_insert(*checked);
         }
         self.compile(image, checked)?;
+        if let Some(event) = image.compiler.overfull {
+            let reason = format!("event {event} has more than {MOST_PREEMPTIONS} preemptions");
+            return Err(Stop::Other(Status::Unsupported, reason));
+        }
         if image.cycle.is_some() || matches!(op, Op::Snapshot) {
             self.follow_cycle(image, checked)?;
         }

@@ -8,8 +8,8 @@ mod symbols;
 
 use std::cell::RefCell;
 use std::io;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Duration;
 
 use procfs::process::Process;
@@ -19,6 +19,7 @@ use crate::host::locations::Locations;
 use crate::host::observe::Turn;
 use crate::protocol::batch::{Action, Batch, Detail};
 use crate::protocol::message::{Job, Mode, Order, Report, Tally};
+use crate::protocol::shared::Outcome;
 use crate::{Access, Candidate, Census, Finding, Observation, Observed, Options, Status};
 use lma_candidate::{Detector, Variant};
 use lma_oracle::footprint::Footprint;
@@ -318,7 +319,7 @@ impl Supervisor {
 
     /// Adds what the steps of the latest batch did, but for repetitions of events that are there already.
     pub fn take_observations(&self, run: &mut Observed) {
-        let Observed { observations, accesses, turns, repeated_calls, .. } = run;
+        let Observed { observations, accesses, turns, preemptions, repeated_calls, .. } = run;
         let shared = self.spawner.shared();
         let log = shared.take_log();
         accesses.reserve(log.size_hint().0);
@@ -334,30 +335,28 @@ impl Supervisor {
         for ((&Detail { event, .. }, outcome), step) in
             self.batch.details.iter().zip(&shared.outcomes).zip(&self.batch.steps)
         {
-            let take = |field: &AtomicU32| {
-                let value = field.load(Relaxed);
-                field.store(0, Relaxed);
-                value
-            };
-            let (has_begun, points) = (take(&outcome.has_begun), take(&outcome.points));
-            let ([location, nth], numbers) =
-                (outcome.preempted_at.each_ref().map(take), outcome.turns.each_ref().map(take));
+            let (has_begun, is_scheduled) = (outcome.has_begun.load(Relaxed), outcome.turns[0].load(Relaxed) != 0);
             let (address, usable) = (outcome.address.load(Relaxed), outcome.usable.load(Relaxed));
+            outcome.has_begun.store(0, Relaxed);
             outcome.address.store(0, Relaxed);
-            if has_begun | numbers[0] != 0 && event > observations.last().map_or(0, |latest| latest.event) {
+            if (has_begun != 0 || is_scheduled) && event > observations.last().map_or(0, |latest| latest.event) {
+                let points = outcome.points.load(Relaxed);
                 observations.push(Observation { event, op: lmatrace::Op::Attach, address, usable, points });
-                turns.extend(numbers.into_iter().take_while(|&number| number != 0).enumerate().map(
-                    |(index, number)| {
-                        let preempted_at = self.locations.name(location, nth).filter(|_| nth != 0);
-                        Turn { number, event, is_first: index == 0, preempted_at }
-                    },
-                ));
+                let numbers = outcome.turns.iter().map(|number| number.load(Relaxed)).take_while(|&number| number != 0);
+                turns.extend(numbers.zip(0..).map(|(number, index)| Turn { number, event, is_first: index == 0 }));
+                preemptions.extend(self.places(outcome).map(|place| (event, place)));
             } else {
                 use Action::{Aligned, Calloc, Free, Malloc, Realloc};
                 let is_call = matches!(step.action, Malloc | Free | Calloc | Realloc | Aligned);
                 *repeated_calls += u64::from(has_begun != 0 && is_call);
             }
+            is_scheduled.then(|| outcome.clear_schedule());
         }
+    }
+
+    /// Where a step was preempted.
+    fn places(&self, outcome: &Outcome) -> impl Iterator<Item = lmatrace::Location> {
+        outcome.preemptions().filter_map(|[location, nth]| self.locations.name(location, nth))
     }
 
     /// The first event of the latest job that never came to the place of its preemption.
@@ -387,11 +386,8 @@ impl Supervisor {
 
     fn with_output(&mut self, mut finding: Finding) -> Stop {
         let outcomes = self.spawner.shared().outcomes.iter().zip(&self.batch.details);
-        let mut places = outcomes.filter_map(|(outcome, detail)| {
-            let [location, nth] = outcome.preempted_at.each_ref().map(|field| field.load(Relaxed));
-            Some((self.locations.name(location, nth).filter(|_| nth != 0)?, detail.event))
-        });
-        if let Some((at, event)) = places.find(|(at, _)| at.kind == lmatrace::Point::StaleRead) {
+        let places = outcomes.flat_map(|(outcome, detail)| self.places(outcome).map(|place| (place, detail.event)));
+        if let Some((at, event)) = { places }.find(|(at, _)| at.kind == lmatrace::Point::StaleRead) {
             finding.seen += &format!(
                 ", after event {event} read old values from {} line(s) into {} on: an atomic lacks an acquire or a release. \
                  x86 orders such reads anyway, so a C program shows this only under ThreadSanitizer",

@@ -67,8 +67,7 @@ impl Controlled {
 
 impl Scheduler for Controlled {
     fn execute(&mut self, view: View) -> io::Result<()> {
-        if !is_unloaded()
-            && view.runs.iter().any(|run| run.preemption.is_some_and(|preemption| preemption.location.is_none()))
+        if !is_unloaded() && view.runs.iter().flat_map(|run| run.preemptions).flatten().any(|it| it.location.is_none())
         {
             self.has_point_numbers.store(1, Relaxed);
         }

@@ -15,7 +15,7 @@ use super::run_queue::{RunQueue, State};
 use super::strategy::{self, Pause, Strategy, Visit};
 use super::threads::{await_turn, has_own_threads, note_progress, with_queue};
 use super::weak_memory::{Operation, WeakMemory};
-use crate::protocol::batch::{Preemption, Run};
+use crate::protocol::batch::{MOST_PREEMPTIONS, Preemption, Run};
 use crate::protocol::exploration::KIND_MASK;
 use crate::protocol::message::Report;
 use crate::protocol::shared::{COVERAGE_BYTES, LoggedPoint, Outcome, TURNS, View};
@@ -59,8 +59,9 @@ struct Call {
     outcome: &'static Outcome,
     /// Whether there is a `WEAK_MEMORY`, which is slow to ask at every point.
     is_weak: bool,
-    /// The trace's preemption, until the call comes to it.
-    planned: Option<Preemption>,
+    /// The trace's preemptions, each until the call comes to it, and how many the call has had.
+    planned: [Option<Preemption>; MOST_PREEMPTIONS],
+    preemptions: usize,
     /// How often the call has been at each source location, and at each site.
     location_visits: HashMap<u32, u32>,
     site_visits: HashMap<u32, u32>,
@@ -100,7 +101,11 @@ pub fn configure(exploration: Option<Exploration>) {
 /// Memory is modelled as weak only for a batch that asks about stale reads. All earlier batches are ordered before it.
 pub fn begin_batch(view: View) {
     let is_stale_read = |run: &Run| {
-        run.preemption.and_then(|it| it.location).is_some_and(|id| id & KIND_MASK == Point::StaleRead as u32)
+        run.preemptions
+            .iter()
+            .flatten()
+            .filter_map(|it| it.location)
+            .any(|id| id & KIND_MASK == Point::StaleRead as u32)
     };
     let is_weak = matches!(EXPLORATION.get(), Some(Exploration::LogStaleReads)) || view.runs.iter().any(is_stale_read);
     *WEAK_MEMORY.lock().expect("a panic ends the worker") = is_weak.then(WeakMemory::default);
@@ -124,7 +129,8 @@ pub fn begin(view: View, run: &Run) {
         event: view.details[run.start as usize].event,
         outcome,
         is_weak,
-        planned: run.preemption,
+        planned: run.preemptions,
+        preemptions: 0,
         location_visits,
         site_visits,
         latest: LoggedPoint { step: run.start, ..LoggedPoint::default() },
@@ -143,7 +149,7 @@ pub fn begin(view: View, run: &Run) {
 pub fn end() -> Option<ThreadId> {
     let call = CALL.with_borrow_mut(|call| call.take())?;
     with_weak_memory(|memory| memory.end(call.thread));
-    if call.planned.is_some() {
+    if call.planned.iter().any(Option::is_some) {
         shared().missed_preemption.compare_exchange(0, call.event, Relaxed, Relaxed).ok();
     }
     let mut counts = [call.location_visits, call.site_visits];
@@ -212,15 +218,16 @@ impl Call {
             shared().log(self.latest);
         }
 
+        let numbered_points = self.numbered_points;
         let is_here = |planned: &mut Preemption| match planned.location {
             Some(id) => (id, planned.count) == (location, nth),
-            None => is_numbered && planned.count == self.numbered_points,
+            None => is_numbered && planned.count == numbered_points,
         };
-        let planned = self.planned.take_if(is_here).map(|it| it.events.map_or(Pause::UntilNextEvent, Pause::Events));
+        let planned = self.take_planned(is_here).map(|it| it.events.map_or(Pause::UntilNextEvent, Pause::Events));
         let visit = Visit { thread: self.thread, kind, site, location, address, planned };
         let ask = || strategy.lock().expect("a panic ends the worker").preempt(&visit);
         let may_preempt = planned.is_some() || exploration.is_some() && !logs && !logs_all;
-        let reply = match (may_preempt && self.outcome.preempted_at[1].load(Relaxed) == 0).then(ask).flatten() {
+        let reply = match (may_preempt && self.preemptions < MOST_PREEMPTIONS).then(ask).flatten() {
             Some(pause) => self.preempt(pause),
             None => self.give_way_if_spinning(kind, is_numbered),
         };
@@ -241,8 +248,7 @@ impl Call {
                 if matches!(EXPLORATION.get(), Some(Exploration::LogStaleReads)) {
                     shared().log(LoggedPoint { location, nth, ..self.latest });
                 }
-                if self.planned.take_if(|planned| (planned.location, planned.count) == (Some(location), nth)).is_some()
-                {
+                if self.take_planned(|planned| (planned.location, planned.count) == (Some(location), nth)).is_some() {
                     self.note_preemption(location, nth);
                     memory.fall_behind(self.thread);
                 }
@@ -252,8 +258,15 @@ impl Call {
         reply
     }
 
-    fn note_preemption(&self, location: u32, nth: u32) {
-        self.outcome.preempted_at.iter().zip([location, nth]).for_each(|(field, value)| field.store(value, Relaxed));
+    #[inline]
+    fn take_planned(&mut self, is_here: impl Fn(&mut Preemption) -> bool) -> Option<Preemption> {
+        self.planned.iter_mut().find_map(|planned| planned.take_if(&is_here))
+    }
+
+    fn note_preemption(&mut self, location: u32, nth: u32) {
+        let fields = self.outcome.preempted_at.get(self.preemptions).into_iter().flatten();
+        fields.zip([location, nth]).for_each(|(field, value)| field.store(value, Relaxed));
+        self.preemptions += 1;
     }
 
     fn preempt(&mut self, pause: Pause) -> Reply {

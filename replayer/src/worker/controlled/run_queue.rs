@@ -7,7 +7,7 @@ use lmatrace::ThreadId;
 
 use super::aba::AbaWatch;
 use crate::protocol::batch::{NO_RUN, Run};
-use crate::protocol::shared::{Outcome, Progress, View};
+use crate::protocol::shared::{Progress, View};
 
 #[derive(Default)]
 pub enum State {
@@ -65,8 +65,7 @@ impl RunQueue {
         (self.view, self.settled) = (view, 0);
         for (run, index) in view.runs.iter().zip(0..) {
             // The supervisor clears an outcome only if it has asked for it.
-            let Outcome { points, preempted_at, turns, .. } = &view.outcomes[run.start as usize];
-            preempted_at.iter().chain(turns).chain([points]).for_each(|field| field.store(0, Relaxed));
+            view.outcomes[run.start as usize].clear_schedule();
             self.threads.entry(run.thread).or_default().runs.push_back(index);
         }
     }

@@ -34,7 +34,7 @@ pub enum Pause {
 }
 
 pub trait Strategy: Send {
-    /// Sees each point of a call until it has preempted that call.
+    /// Sees each point of a call until that call has had as many preemptions as a trace can hold.
     fn preempt(&mut self, visit: &Visit) -> Option<Pause>;
 }
 
