@@ -383,6 +383,13 @@ fn a_missing_acquire_or_release_is_found_and_sound_lock_free_code_passes() {
         let outcome = lab.run("fuzz -a it.toml --time 2s --jobs 1 --no-faults --json").json();
         assert_eq!(outcome["findings"], json!([]), "{more}");
     }
+    // The main thread gets the memory in which one that has exited had its thread-local data.
+    manifest("release", "acquire", "PLAIN");
+    let first =
+        "t1 alloc o1 size=0; t1 alloc o2 size=0; t1 free o2; t1 alloc o3 size=1; t1 free o3; t1 free o1; t1 detach";
+    let stale = "preempt function=it_malloc line=+3 kind=stale_read; alloc o5 size=0; alloc o6 size=0";
+    lab.trace("heir.txt", &format!("concurrency controlled; attach; {first}; t2 alloc o4 size=1; {stale}"));
+    assert_eq!(lab.run("replay heir.txt -a it.toml").code, 0);
 }
 
 /// Starts from these traces, with no time to search. Gives each finding's signature, and the others with its cause.

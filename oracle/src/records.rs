@@ -14,8 +14,12 @@ const WARM_UP_LIVES: u64 = 128;
 /// The first stretch that is measured. The smallest leak fills a page in it.
 const FIRST_LIVES: u64 = 256;
 const LEAST_BYTES_A_LIFE: u64 = 16;
-/// How many stretches are measured, each twice as long as the one before. The last of a full run has 8,192 lives.
+/// How many stretches are measured, each twice as long as the one before. The sixth has 8,192 lives.
 const STRETCHES: usize = 6;
+/// The fragmentation of many arenas can grow as steadily as a leak, until it levels off at about a MiB. So a full run goes
+/// on until one stretch has gained this much, or until the last has 65,536 lives.
+const CONVINCING_BYTES: u64 = 2 << 20;
+const MOST_STRETCHES: usize = 9;
 const QUICK_STRETCHES: usize = 3;
 /// With more work than this, the blocks would hide the record.
 const MOST_CALLS_A_LIFE: u64 = 16;
@@ -82,15 +86,21 @@ impl Records {
         (gain >= self.length(index) * self.lives_a_round * LEAST_BYTES_A_LIFE).then_some(gain)
     }
 
-    fn stretches(&self) -> usize {
-        if self.is_quick { QUICK_STRETCHES } else { STRETCHES }
+    fn has_enough(&self) -> bool {
+        let last = self.footprints.len().saturating_sub(1);
+        let is_convincing = || MEASURES.iter().any(|&measure| self.gain(measure, last) >= Some(CONVINCING_BYTES));
+        if self.is_quick {
+            last == QUICK_STRETCHES
+        } else {
+            last == MOST_STRETCHES || last >= STRETCHES && is_convincing()
+        }
     }
 
     /// How many rounds to run before the next footprint is taken, if it is worth going on.
     pub fn next_stretch(&self) -> Option<u64> {
         let next = self.footprints.len();
         let has_grown = next < 2 || MEASURES.iter().any(|&measure| self.gain(measure, next - 1).is_some());
-        (has_grown && next <= self.stretches()).then(|| self.length(next))
+        (has_grown && !self.has_enough()).then(|| self.length(next))
     }
 
     pub fn observe(&mut self, footprint: Footprint) {
@@ -100,7 +110,7 @@ impl Records {
 
     /// Once there is no next stretch: whether the last ones have each kept three quarters of the rate before.
     pub fn suspicion(&self) -> Option<Suspicion> {
-        let last = Some(self.footprints.len() - 1).filter(|&last| last == self.stretches())?;
+        let last = Some(self.footprints.len() - 1).filter(|_| self.has_enough())?;
         let first = last - if self.is_quick { 1 } else { 2 };
         MEASURES.into_iter().find_map(|measure| {
             let gains: Vec<_> = (first..=last).map(|index| self.gain(measure, index)).collect::<Option<_>>()?;
@@ -170,6 +180,7 @@ mod tests {
             for room in [64, 1024, 4096, 8192] {
                 assert!(!is_suspected(|lives| lives.min(room) * bytes), "a cache of {room}");
             }
+            assert!(!is_suspected(|lives| (lives * bytes).min(3 << 19)), "fragmentation, {bytes}");
             assert!(!is_suspected(|lives| lives.isqrt() * 64 * bytes), "{bytes}");
         }
     }

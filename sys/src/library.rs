@@ -92,6 +92,8 @@ pub struct Module {
     pub path: PathBuf,
     pub base: usize,
     pub addresses: Range<usize>,
+    /// The calling thread's thread-local data, which is empty until that thread has used it.
+    pub thread_locals: Range<usize>,
 }
 
 /// The executable comes first.
@@ -105,7 +107,16 @@ pub fn loaded_modules() -> Vec<Module> {
             let start = segments.clone().map(|it| it.p_vaddr).min().unwrap_or(0) as usize;
             let end = segments.map(|it| it.p_vaddr + it.p_memsz).max().unwrap_or(0) as usize;
             let path = OsStr::from_bytes(name.to_bytes()).into();
-            (*modules.cast::<Vec<Module>>()).push(Module { path, base, addresses: base + start..base + end });
+            let locals = (*info).dlpi_tls_data.addr();
+            let local_bytes =
+                headers.iter().find(|it| it.p_type == libc::PT_TLS && locals != 0).map_or(0, |it| it.p_memsz);
+            let thread_locals = locals..locals + local_bytes as usize;
+            (*modules.cast::<Vec<Module>>()).push(Module {
+                path,
+                base,
+                addresses: base + start..base + end,
+                thread_locals,
+            });
         }
         0
     }

@@ -353,7 +353,7 @@ mod tests {
         for _ in 0..800 {
             stops(&targets.aim(&mut tries, rng).unwrap()).for_each(|(site, _)| counts[site as usize - 1] += 1);
         }
-        assert!(counts.iter().all(|count| (10..=30).contains(count)), "{counts:?}");
+        assert!(counts.iter().all(|count| (25..=40).contains(count)), "{counts:?}");
     }
 
     #[test]

@@ -96,7 +96,7 @@ fn play(me: ThreadId, mut is_attached: bool) {
         if run.exits {
             progress.mark(run.start as usize, true);
             executor().detach_thread();
-            let leave = || points::end().into_iter().for_each(threads::leave);
+            let leave = || points::exit().into_iter().for_each(threads::leave);
             return if destructors::round() < DESTRUCTOR_ROUNDS {
                 destructors::defer(DESTRUCTOR_ROUNDS, leave)
             } else {

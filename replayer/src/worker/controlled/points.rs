@@ -158,6 +158,12 @@ pub fn end() -> Option<ThreadId> {
     Some(call.thread)
 }
 
+/// The same for a thread's exit, after its last destructor.
+pub fn exit() -> Option<ThreadId> {
+    with_weak_memory(WeakMemory::exit);
+    end()
+}
+
 /// Makes a call in which this thread is never stopped, and which counts for no schedule.
 pub fn uninterrupted<T>(call: impl FnOnce() -> T) -> T {
     // The hook leaves a thread alone while its event is borrowed.

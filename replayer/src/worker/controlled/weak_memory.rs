@@ -129,6 +129,13 @@ impl WeakMemory {
         thread.locks.drain(..).for_each(|lock| self.released.entry(lock).or_default().join(&thread.clocks));
     }
 
+    /// Is called last on a thread that exits. The C library clears its thread-local data unseen, and gives it to another.
+    pub fn exit(&mut self) {
+        self.finish_access();
+        let modules = lma_sys::loaded_modules();
+        self.writes.retain(|address, _| !modules.iter().any(|module| module.thread_locals.contains(address)));
+    }
+
     /// Is called first at each point, before another thread can run. An unlock has happened by then.
     pub fn arrive(&mut self, thread: ThreadId, Operation { kind, address, .. }: Operation) {
         self.finish_access();
