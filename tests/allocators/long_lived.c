@@ -95,7 +95,7 @@ static void enter(void) {
         if (++running > 64 && has("thread_table"))
             abort();
         if (has("leaks_records"))
-            carve(48);
+            carve(304);
     }
     purge();
 }
