@@ -45,7 +45,7 @@ impl Supervisor {
         Stack {
             thread: activity.map(|activity| activity.thread),
             event: activity.map(|activity| self.batch.details[activity.step].event),
-            frames: self.symboliser.borrow_mut().frames(self.process(), addresses),
+            frames: self.symboliser.frames(self.process(), addresses),
         }
     }
 

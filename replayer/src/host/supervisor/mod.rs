@@ -6,7 +6,6 @@ mod reports;
 mod spawner;
 mod symbols;
 
-use std::cell::RefCell;
 use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -83,7 +82,7 @@ pub struct Supervisor {
     options: Options,
     library: std::path::PathBuf,
     detector: Option<Detector>,
-    symboliser: RefCell<Symboliser>,
+    symboliser: Symboliser,
     locations: Locations,
     pid: Option<Pid>,
     /// Whether the spawner has yet to report the end of a job.
@@ -118,7 +117,7 @@ impl Supervisor {
             options: Options::default(),
             library: candidate.library.clone(),
             detector: candidate.detector.clone(),
-            symboliser: symbols::Symboliser::new(candidate.sources.clone()).into(),
+            symboliser: symbols::Symboliser::new(candidate.sources.clone()),
             pid: None,
             is_running: false,
             is_executing: false,

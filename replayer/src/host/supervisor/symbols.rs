@@ -1,6 +1,8 @@
 //! Names the functions on a worker's stack.
 
 use std::path::{Path, PathBuf};
+use std::sync::{LazyLock, Mutex};
+use std::time::SystemTime;
 
 use foldhash::HashMap;
 use lma_candidate::Sources;
@@ -26,22 +28,27 @@ const REPORTING: [&str; 13] = [
     "__wrap_",
 ];
 
-/// Keeps the files that it has read, since a reduction meets the same crash thousands of times.
+/// A file, and when it was last changed.
+type Version = (PathBuf, Option<SystemTime>);
+
+/// Reading a large library takes as long as a hundred replays, and triage meets one crash under many supervisors.
+static FILES: LazyLock<Mutex<HashMap<Version, Option<Symbols>>>> = LazyLock::new(Mutex::default);
+
 pub struct Symboliser {
-    files: HashMap<PathBuf, Option<Symbols>>,
     sources: Option<Sources>,
 }
 
 impl Symboliser {
     pub fn new(sources: Option<Sources>) -> Self {
-        Self { files: HashMap::default(), sources }
+        Self { sources }
     }
 
     /// Stops where the lab's own frames begin, unless those are all that there is.
-    pub fn frames(&mut self, worker: Option<Process>, addresses: impl Iterator<Item = u64>) -> Vec<Frame> {
+    pub fn frames(&self, worker: Option<Process>, addresses: impl Iterator<Item = u64>) -> Vec<Frame> {
         let lab = std::env::current_exe().unwrap_or_default();
         let maps = worker.and_then(|worker| lma_sys::mappings(&worker)).unwrap_or_default();
         let (mut frames, mut has_left_lab) = (Vec::new(), false);
+        let mut files = FILES.lock().expect("nothing panics under it");
         for address in addresses {
             let Some(map) = maps.iter().find(|map| (map.address.0..map.address.1).contains(&address)) else { continue };
             let MMapPath::Path(path) = &map.pathname else { continue };
@@ -49,7 +56,8 @@ impl Symboliser {
                 break;
             }
             has_left_lab |= *path != lab;
-            let symbols = self.files.entry(path.clone()).or_insert_with(|| Symbols::open(path)).as_ref();
+            let version = (path.clone(), path.metadata().and_then(|file| file.modified()).ok());
+            let symbols = files.entry(version).or_insert_with(|| Symbols::open(path)).as_ref();
             let in_file = address - map.address.0 + map.offset;
             let offset = symbols.and_then(|symbols| symbols.address_of(in_file)).unwrap_or(in_file);
             let found = symbols.map_or(vec![SourceFrame::default()], |symbols| symbols.frames(offset));
