@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foldhash::HashSet;
 use lma_candidate::Contract;
-use lmatrace::{Checked, Event, Op};
+use lmatrace::{Checked, Event, Op, Trace};
 
 use crate::growth::Cycle;
 use crate::{Finding, Kind};
@@ -26,6 +26,9 @@ const SHARE_OF_PEAK: u64 = 256;
 /// reproducer makes the same.
 const SIZES: [u64; 9] = [16, 64, 256, 1 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20];
 const CALLS_A_SIZE: usize = 128;
+/// Of each block, and of all blocks together where that is more.
+const LEAST_TOUCHED: u64 = 256 << 10;
+const MOST_TOUCHED: u64 = 256 << 20;
 
 /// How much may stay resident when everything has been freed.
 pub fn reserve(contract: &Contract) -> u64 {
@@ -36,6 +39,13 @@ pub fn reserve(contract: &Contract) -> u64 {
 pub fn is_asked_for(mut ops: impl DoubleEndedIterator<Item = Op>) -> bool {
     let last = ops.next_back();
     matches!(if last == Some(Op::Maintain) { ops.next_back() } else { last }, Some(Op::Idle { .. }))
+}
+
+/// How much of each block a trace that asks for the check has to touch, since memory that was never touched cannot be
+/// kept. The blocks of a short trace are touched further, so that a few large ones can take the place of many.
+pub fn touched_bytes(contract: &Contract, trace: &Trace) -> u64 {
+    let share = reserve(contract).saturating_mul(2).min(MOST_TOUCHED) / (trace.sizes().count() as u64).max(1);
+    share.max(LEAST_TOUCHED).next_power_of_two()
 }
 
 pub struct Release {

@@ -1,7 +1,7 @@
 //! Puts a C program together: the scenario, `main`, and the definitions that they use.
 
 use lma_candidate::{Arg, DefaultHeap, Role, Value, c_string};
-use lma_oracle::Kind;
+use lma_oracle::{Kind, release};
 use lmatrace::{Op, Verb};
 
 use crate::calls::{self, Calls, Language};
@@ -113,7 +113,10 @@ fn allocator_settings(failure: &Failure<'_>, calls: &Calls<'_>) -> Vec<Definitio
     let call = |name, role, otherwise: &str| {
         setting(name, format!("({})", calls.call(role, argument).unwrap_or(otherwise.into())))
     };
-    let whole = finding.first_differing_byte.map_or(0, |byte| byte + 1).max(WHOLE);
+    let whole = match finding.kind {
+        Kind::MemoryKept => release::touched_bytes(&candidate.contract, trace),
+        _ => finding.first_differing_byte.map_or(0, |byte| byte + 1).max(WHOLE),
+    };
     let next = match finding.kind {
         Kind::Leak => {
             format!("(at + 4096 < size && at >= {WHOLE} ? at * 2 < size - 1 ? at * 2 : size - 1 : at + 4096)")

@@ -195,10 +195,9 @@ impl Replayer {
     }
 
     fn run(&self, trace: &Trace, options: &Options, is_observed: bool) -> Result<Observed, lmatrace::Error> {
-        // Memory that was never touched cannot be kept.
-        let must_touch =
-            self.candidate().contract.returns_memory_within.is_some() && release::is_asked_for(trace.ops());
-        let whole = options.whole.max(if must_touch { Options::WHOLE } else { 0 });
+        let contract = &self.candidate().contract;
+        let must_touch = contract.returns_memory_within.is_some() && release::is_asked_for(trace.ops());
+        let whole = options.whole.max(if must_touch { release::touched_bytes(contract, trace) } else { 0 });
         let options = &Options { resets: options.resets && self.can_reset(trace), whole, ..options.clone() };
         let mut events = trace.checked();
         let mut run = self.run_with(&trace.header, events.by_ref(), options, is_observed)?;
