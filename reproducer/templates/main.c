@@ -10,8 +10,8 @@ int main(int argc, char **argv) {
         if (fork() == 0) {
             alarm($PATIENCE$), srand(round + 1);
             NEED(library = dlopen(path, $FLAGS$));
-            for (int padding = round ? rand() % 40 : 0; padding > 0; padding--)
-                block = malloc(rand() % (padding % 8 ? 200 : 1 << 22));
+            for (char *earlier; round && rand() % 20; free(rand() % 2 ? earlier : NULL)) /* Padding, with holes. */
+                earlier = block, block = malloc(rand() % (rand() % 8 ? 200 : 1 << 22));
             $BODY$
             _exit(77);
         }
