@@ -109,6 +109,22 @@ fn memory_must_go_back_in_the_promised_time() {
 }
 
 #[test]
+fn memory_that_is_kept_is_shown_with_a_few_large_blocks() {
+    let lab = lab_with("never_purges", PROMISES, &freed_heap("idle millis=1; maintain"));
+    let reduced = lab.run("minimize it.txt -a it.toml -o small.txt --json").json();
+    assert!(reduced["signature"] == "memory_kept" && reduced["calls"].as_u64() <= Some(12), "{reduced}");
+    assert_eq!(["never_purges", ""].map(|defect| lab.reproduce(&reduced["reproducer"], defect)), [1, 0]);
+}
+
+#[test]
+fn time_that_only_the_check_for_leaks_let_pass_is_written_into_the_trace() {
+    let lab = lab_with("overdue_purge", "", &wave(1).replace("size=8", "size=250000"));
+    let reduced = lab.run("minimize it.txt -a it.toml -o small.txt --json").json();
+    assert!(lab.read("small.txt").contains("idle") && reduced["calls"].as_u64() <= Some(3), "{reduced}");
+    assert_eq!(["overdue_purge", ""].map(|defect| lab.reproduce(&reduced["reproducer"], defect)), [1, 0]);
+}
+
+#[test]
 fn records_that_leak_with_each_thread_are_told_from_a_cache_and_a_quarantine() {
     assert_found("leaks_records", "", &wave(1), "leak:records");
     assert_found("leaks_address_space", "", &wave(32), "leak:records");
@@ -165,7 +181,6 @@ fn a_finding_keeps_only_the_options_that_it_needs() {
 #[test]
 fn a_search_reaches_each_part_of_an_allocators_life() {
     for (defect, event) in [("overdue_purge", "idle"), ("round_4", "destructor round=4"), ("keeps_key", "unload")] {
-        // The check for leaks hurries the clock, and could reach the overdue purge first.
         let lab = lab_with(defect, "unload = true\nreclaims = false", "");
         let finding = search(&lab);
         assert!(lab.read(finding["trace"].as_str().unwrap()).contains(event), "{defect}: {finding:#}");

@@ -72,3 +72,78 @@ fn a_program_looks_at_the_block_again_once_every_call_has_returned() {
     let found = lab::outcome(command.arg(fixture("cached/cached.toml")).env("DEFECT", "purge_unlocked")).json();
     assert_eq!(lab.reproduce(&found["reproducer"], "purge_unlocked"), 1);
 }
+
+/// Starts from these traces, with no time to search. Gives the signatures of each finding.
+fn grouped(defects: &str, traces: &[&str]) -> Vec<String> {
+    let lab = Lab::new();
+    std::fs::create_dir_all(lab.path("lma-out/corpus/findings")).unwrap();
+    for (index, lines) in traces.iter().enumerate() {
+        lab.trace(&format!("lma-out/corpus/findings/{index}.txt"), lines);
+    }
+    let mut command = lab.command("fuzz --time 0s --jobs 1 --json -a");
+    let outcome = lab::outcome(command.arg(fixture("cached/cached.toml")).env("DEFECT", defects)).json();
+    let signatures = |finding: &Value| {
+        assert!(lab.path(finding["trace"].as_str().unwrap()).exists());
+        let others = finding["also_seen_as"].as_array().into_iter().flatten();
+        let mut names: Vec<_> = others.chain([&finding["signature"]]).map(|it| it.as_str().unwrap()).collect();
+        names.sort_unstable();
+        names.join(" ")
+    };
+    let mut groups: Vec<_> = outcome["findings"].as_array().unwrap().iter().map(signatures).collect();
+    groups.sort();
+    groups
+}
+
+#[test]
+fn defects_that_are_alike_are_told_apart_by_what_they_need() {
+    let sizes = [
+        "calloc count=8446311389061153 size=2184 failed",
+        "alloc size=18446744073709550114 align=8192 failed",
+        "alloc o1 size=3585",
+    ];
+    assert_eq!(
+        grouped("calloc_overflow+aligned_size_wraps+class_edge", &sizes),
+        ["impossible_size:aligned_alloc", "impossible_size:calloc", "usable_size"]
+    );
+    let faults = ["fault site=mprotect nth=1; alloc o1 size=8", "fault site=mmap nth=1; alloc o1 size=8"];
+    assert_eq!(
+        grouped("unchecked_mmap+unchecked_commit", &faults),
+        ["crash:SIGSEGV:chunk_create", "crash:SIGSEGV:own_cache"]
+    );
+}
+
+#[test]
+fn two_races_that_pause_at_one_unlock_are_two_findings() {
+    let pause = "preempt function=pages_unlock line=+2 kind=unlocked";
+    let purge = format!("concurrency controlled; alloc o1 size=32; alloc o2 size=32769; free o2; {pause}; maintain");
+    let grow = "alloc o1 size=65536; t1 alloc o9 size=1000000";
+    let traces = [
+        &format!("{purge}; t1 alloc o3 size=0")[..],
+        &format!(
+            "concurrency controlled; {grow}; t0 {pause}; realloc o1 size=65537; t1 alloc o2 size=65536; t0 resume"
+        ),
+    ];
+    assert_eq!(grouped("purge_unlocked+grow_check_then_act", &traces), ["corruption", "overlap:realloc"]);
+}
+
+#[test]
+fn a_signature_with_two_causes_gives_two_findings() {
+    let short_neighbour =
+        "alloc o1 size=65536; alloc o2 size=65536; alloc o3 size=65536; free o2; realloc o1 size=139264";
+    let traces = ["alloc o1 size=3585", "alloc o1 size=8; alloc o2 size=3600", short_neighbour];
+    assert_eq!(grouped("class_edge+grow_short_neighbour", &traces), ["usable_size"; 2]);
+    assert_eq!(grouped("class_edge", &traces), ["usable_size"]);
+}
+
+/// The defect is in the merging of spans. Each span goes back with its last block, so hardly any call can be removed.
+#[test]
+fn a_failure_that_needs_a_long_history_of_small_blocks_is_reduced_to_a_few_large_ones() {
+    let lab = Lab::new();
+    let filled = (1..=1500).map(|object| format!("alloc o{object} size=4096;"));
+    let freed = (0..1406).map(|step| format!("free o{};", 1 + step * 7 % 1500));
+    let refilled = (1501..2000).map(|object| format!("alloc o{object} size=12288;"));
+    lab.trace("long.txt", &filled.chain(freed).chain(refilled).collect::<String>());
+    let mut command = lab.command("minimize long.txt --json -o small.txt -a");
+    let reduced = lab::outcome(command.arg(fixture("cached/cached.toml")).env("DEFECT", "merge_stale_tag")).json();
+    assert!(reduced["calls"].as_u64().unwrap() <= 16, "{reduced}");
+}

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use lma_minimizer::Rate;
 use lma_replayer::{Finding, Replayer, Signature};
-use lmatrace::{Concurrency, Trace};
+use lmatrace::{Concurrency, Header, Trace};
 
 /// How many bytes of each block are checked in full while speed matters. Checking more would mostly cost page faults.
 pub const LIGHT_BYTES: u64 = 2 << 10;
@@ -34,6 +34,12 @@ impl Reduced {
 pub fn is_racy(trace: &Trace) -> bool {
     let is_free = matches!(trace.header.concurrency, Concurrency::Free | Concurrency::Jittered);
     is_free && trace.events.windows(2).any(|pair| pair[0].thread != pair[1].thread)
+}
+
+/// The same events, one at a time.
+pub fn serial(trace: &Trace) -> Trace {
+    let header = Header { concurrency: Concurrency::Serial, ..trace.header.clone() };
+    Trace { header, events: trace.events.iter().filter(|event| !event.op.is_scheduling()).copied().collect() }
 }
 
 /// Runs the trace in workers that share nothing with earlier ones, not even their address layout.

@@ -8,7 +8,7 @@ use lma_replayer::{Exploration, MOST_PREEMPTIONS, Observed, Options, Replayer, S
 use lmatrace::{At, Concurrency, Event, Location, Op, Profile, Site, Trace};
 use strum::IntoEnumIterator;
 
-use crate::triage::{REDUCTION, Sample, Triage};
+use crate::triage::{Sample, Triage};
 use crate::{Reported, interleave, minimum};
 
 /// Fails each call at each site in turn, once and then for good, up to the `most`th. Also limits the address space.
@@ -156,7 +156,7 @@ pub fn explore(
     let Explorer { runs, failures, obstacle, unjudged, .. } = explorer;
     let mut triage = Triage::new(std::slice::from_ref(replayer), corpus, out);
     for sample in &failures {
-        triage.take(sample, REDUCTION, &|| go_on(runs))?;
+        triage.take_at_once(sample, &|| go_on(runs))?;
     }
     let findings = triage.conclude()?;
     let (status, reason) = match obstacle {

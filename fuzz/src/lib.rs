@@ -6,6 +6,7 @@
 
 mod aged;
 mod aim;
+mod backlog;
 mod balance;
 mod cause;
 mod conditions;
@@ -18,6 +19,7 @@ pub mod explore;
 mod feedback;
 mod generate;
 mod interleave;
+mod layouts;
 pub mod minimum;
 pub mod misuse;
 mod note;
@@ -36,6 +38,7 @@ mod size_classes;
 pub mod suite;
 pub mod targets;
 mod triage;
+mod unroll;
 mod vary;
 
 pub use confirm::Reduced;

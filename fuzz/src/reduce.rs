@@ -8,15 +8,30 @@ use lma_minimizer::Rate;
 use lma_replayer::{Finding, Kind, Options, Replayer, Signature};
 use lmatrace::Trace;
 
-use crate::confirm::{LIGHT_BYTES, Reduced, SEARCH_MEMORY, confirm};
+use crate::cause::is_damage;
+use crate::confirm::{LIGHT_BYTES, Reduced, SEARCH_MEMORY, confirm, is_racy, serial};
 use crate::shrink::shrink;
+use crate::unroll::with_idle_time;
 
 /// A leak can make an allocator ever slower, and its proof must not hold up the other findings.
 const PROOF_TIME: Duration = Duration::from_secs(45);
 
 /// Gives `None` if the trace does not fail. `go_on` sees the best trace so far, and can end the reduction.
 pub fn reduce(replayer: &Replayer, trace: &Trace, go_on: &(dyn Fn(&Trace) -> bool + Sync)) -> Option<Reduced> {
-    confirm(replayer, trace, &[], |_| true).map(|confirmed| confirmed.reduce(replayer, go_on))
+    let confirmed = confirm(replayer, trace, &[], |_| true)?;
+    let confirmed = without_race(replayer, &confirmed).unwrap_or(confirmed);
+    let signature = &confirmed.finding.signature;
+    let spelled_out = with_idle_time(replayer, trace, &[], signature)
+        .and_then(|trace| confirm(replayer, &trace, &[], |finding| finding.signature == *signature));
+    Some(spelled_out.unwrap_or(confirmed).reduce(replayer, go_on))
+}
+
+/// How a damaged heap fails can depend on the order of free-running threads, though the damage does not. Gives the
+/// failure with one event at a time, if there is one then.
+fn without_race(replayer: &Replayer, failure: &Reduced) -> Option<Reduced> {
+    let trace = Some(&failure.trace).filter(|trace| is_racy(trace) && failure.is_flaky())?;
+    let is_alike = |other: &Finding| is_damage(failure.finding.kind) && is_damage(other.kind);
+    confirm(replayer, &serial(trace), &failure.ignored, is_alike)
 }
 
 /// What became of a suspected leak.

@@ -123,9 +123,16 @@ impl Reduced {
 
 /// Writes into a folder under `parent` that is named after the signature and the build.
 pub fn save_finding(parent: &Path, candidate: &Candidate, reduced: &Reduced) -> anyhow::Result<Reported> {
+    save_in(&folder_for(parent, candidate, &reduced.finding.signature)?, candidate, reduced)
+}
+
+pub fn folder_for(parent: &Path, candidate: &Candidate, signature: &Signature) -> anyhow::Result<PathBuf> {
+    Ok(parent.join(format!("{}-{:.8}", lma_corpus::plain_name(&signature.to_string()), candidate.build_id()?)))
+}
+
+pub fn save_in(folder: &Path, candidate: &Candidate, reduced: &Reduced) -> anyhow::Result<Reported> {
     let Reduced { trace, finding, rate, .. } = reduced;
     let build_id = candidate.build_id()?;
-    let folder = parent.join(format!("{}-{build_id:.8}", lma_corpus::plain_name(&finding.signature.to_string())));
     let reproducers = reproducers(candidate, reduced);
     let mut detail = finding.clone();
     Replayer::new(candidate.clone(), reduced.options()).add_race(trace, &mut detail);
@@ -148,7 +155,7 @@ pub fn save_finding(parent: &Path, candidate: &Candidate, reduced: &Reduced) -> 
         detail,
     };
     let write = || {
-        std::fs::create_dir_all(&folder)?;
+        std::fs::create_dir_all(folder)?;
         Output::save(&reported.trace, lma_corpus::annotated(trace, &reduced.provenance(candidate)))?;
         Output::save(&reported.reproducer, &reproducers.c)?;
         reported.rust_test.iter().zip(&reproducers.rust).try_for_each(|(path, test)| Output::save(path, test))?;

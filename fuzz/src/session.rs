@@ -2,33 +2,28 @@
 
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Sender};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use lma_corpus::{Category, Corpus};
-use lma_minimizer::race::is_preempted;
 use lma_replayer::candidate::{Api, Tool, Variant, has_hidden_orderings};
-use lma_replayer::{Candidate, Options, Replayer, Signature, Status};
+use lma_replayer::{Candidate, Options, Replayer, Status};
 use lmatrace::{Reader, Trace};
 use serde::Serialize;
 
+pub use crate::backlog::Observer;
+use crate::backlog::{Backlog, Flags, Work};
 use crate::config::Config;
 use crate::coverage::{Coverage, Progress};
 use crate::engine::{self, Engine};
 pub use crate::note::Counts;
 use crate::note::Note;
 pub use crate::triage::Unconfirmed;
-use crate::triage::{REDUCTION, Sample, Triage};
+use crate::triage::{Sample, Triage};
 use crate::{Cost, Reported, minimum};
 
-/// For all the reductions that are left when the search ends.
-const GRACE: Duration = Duration::from_secs(20);
-/// Annealing starts afresh with each reduction, so a race gets a longer one while no new signature waits.
-const RACE_REDUCTION: Duration = Duration::from_secs(30);
 const TICK: Duration = Duration::from_millis(100);
 
 pub struct Plan {
@@ -69,24 +64,6 @@ pub struct Outcome {
     pub unconfirmed: Vec<Unconfirmed>,
 }
 
-/// Is told how the run is going, from several threads.
-pub trait Observer: Sync {
-    /// `edges` are those that have been reached, and all of them.
-    fn progress(&self, _counts: &Counts, _edges: Option<(usize, usize)>, _elapsed: Duration) {}
-    fn reducing(&self, _signature: Option<&Signature>) {}
-    fn found(&self, _finding: &Reported) {}
-    fn note(&self, _text: &str) {}
-    /// Ends the search, and cuts the reductions short.
-    fn is_cancelled(&self) -> bool {
-        false
-    }
-}
-
-enum Work {
-    Failure(Sample),
-    Cost(usize, Trace),
-}
-
 /// What the engines have told so far.
 struct Totals {
     counts: Counts,
@@ -94,14 +71,6 @@ struct Totals {
     trouble: Option<String>,
     coverage: Option<Progress>,
     seconds: f64,
-}
-
-/// Shared by the search and the triage thread.
-#[derive(Default)]
-struct Flags {
-    is_enough: AtomicBool,
-    /// The first sample of some signature is waiting.
-    has_new_signature: Arc<AtomicBool>,
 }
 
 impl Outcome {
@@ -163,7 +132,7 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
     let flags = Flags { has_new_signature: triage.has_new_signature.clone(), ..Flags::default() };
     let (searched, triaged) = std::thread::scope(|scope| {
         let triaging = scope.spawn(|| {
-            let outcome = triage_all(&mut triage, receiver, plan, start, &flags, observer);
+            let outcome = Backlog::new(receiver, plan.jobs, plan.max_findings, &flags, observer).work_off(&mut triage);
             flags.is_enough.store(true, Relaxed);
             outcome
         });
@@ -291,79 +260,6 @@ fn search(
     // Ctrl-C does not wait for the proof of a leak either.
     flags.has_new_signature.fetch_or(observer.is_cancelled(), Relaxed);
     plan.engine.import_inputs(config)
-}
-
-/// Triages until the search has ended and nothing is left, or there are enough findings.
-fn triage_all(
-    triage: &mut Triage<'_>,
-    receiver: Receiver<Work>,
-    plan: &Plan,
-    start: Instant,
-    flags: &Flags,
-    observer: &dyn Observer,
-) -> anyhow::Result<()> {
-    let (mut samples, mut costs, mut deadline) = (Vec::new(), Vec::new(), None::<Instant>);
-    loop {
-        flags.has_new_signature.store(false, Relaxed);
-        loop {
-            match receiver.recv_timeout(if samples.is_empty() && costs.is_empty() { TICK } else { Duration::ZERO }) {
-                Ok(Work::Failure(sample)) => samples.push(sample),
-                Ok(Work::Cost(side, trace)) => costs.push((side, trace)),
-                Err(mpsc::RecvTimeoutError::Timeout) => break,
-                Err(mpsc::RecvTimeoutError::Disconnected) => {
-                    deadline.get_or_insert(Instant::now() + GRACE);
-                    break;
-                }
-            }
-        }
-        let is_unfinished = triage.unfinished.take().map(|sample| samples.push(sample)).is_some();
-        let is_full = triage.causes() >= plan.max_findings;
-        if is_full && !flags.is_enough.swap(true, Relaxed) {
-            // Time to finish the reduction, or for one more try at a shorter trace.
-            deadline = Some(Instant::now() + if is_unfinished { GRACE } else { REDUCTION / 2 });
-        }
-        let is_late = observer.is_cancelled() || deadline.is_some_and(|deadline| Instant::now() > deadline);
-        // A signature that has had no chance yet gets one however late it is, so that no finding is lost.
-        let is_untried = |sample: &Sample| !triage.is_known(sample) && triage.misses(sample) == 0 && !sample.is_guess();
-        samples.retain(|sample| {
-            triage.is_promising(sample)
-                && if is_full { triage.is_known(sample) && !is_late } else { !is_late || is_untried(sample) }
-        });
-        // New signatures first, and of those the sample that is quickest to reduce.
-        samples.sort_by_key(|sample| {
-            std::cmp::Reverse((
-                triage.is_known(sample),
-                sample.is_guess(),
-                triage.misses(sample),
-                !sample.is_repeatable(),
-                sample.trace.events.len(),
-            ))
-        });
-
-        let waiting: foldhash::HashSet<_> = samples.iter().map(|sample| &sample.signature).collect();
-        let share =
-            |deadline: Instant| deadline.saturating_duration_since(Instant::now()) / waiting.len().max(1) as u32;
-        let is_known_race = samples.last().is_some_and(|sample| triage.is_known(sample) && is_preempted(&sample.trace));
-        let most = match deadline {
-            _ if !is_known_race => REDUCTION,
-            Some(_) => RACE_REDUCTION,
-            None => plan.time.saturating_sub(start.elapsed()).saturating_add(REDUCTION).min(RACE_REDUCTION),
-        };
-        let budget = deadline.map_or(most, |deadline| share(deadline).min(most));
-        if let Some(sample) = samples.pop() {
-            observer.reducing(Some(&sample.signature));
-            let start = Instant::now();
-            let go_on =
-                || !observer.is_cancelled() && (start.elapsed() < REDUCTION || !flags.has_new_signature.load(Relaxed));
-            triage.take(&sample, budget, &go_on)?.into_iter().for_each(|finding| observer.found(finding));
-            observer.reducing(None);
-        } else if let Some((side, trace)) = costs.pop().filter(|_| !is_late) {
-            costs.retain(|cost| cost.0 != side);
-            triage.take_cost(side, trace, budget / 2)?;
-        } else if is_full || deadline.is_some() {
-            return Ok(());
-        }
-    }
 }
 
 /// Short enough to type, and for any JSON reader to keep exact.

@@ -1,24 +1,28 @@
 //! Runs the minimizer on a failing trace. For a race it also searches for a schedule, and anneals the result.
 
+use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 use lma_minimizer::race::{self, FEW_CALLS, FEW_THREADS, Race, is_preempted};
-use lma_minimizer::{Failure, Problem, Rate, threads};
+use lma_minimizer::{Failure, Problem, Rate, WORK_OF_A_RUN, threads};
 use lma_replayer::{Exploration, Finding, Kind, Observed, Options, Replayer};
 use lmatrace::{At, Concurrency, Header, Op, Trace};
 use rayon::prelude::*;
 
-use crate::confirm::{LIGHT_BYTES, Reduced, is_racy};
+use crate::confirm::{LIGHT_BYTES, Reduced, is_racy, serial};
 use crate::generate::contention::{Contention, Features, large_size};
+use crate::layouts::Layouts;
 
-/// Work is counted in events, and starting a worker takes as long as this many.
-const WORK_OF_A_RUN: usize = 300;
 /// After this much work, removing events has mostly done what it can for a race.
 const WORK_BEFORE_ANNEALING: usize = 150_000;
 /// Spent on finding a schedule for a race that free-running threads have shown.
 const WORK_OF_SCHEDULING: usize = 300_000;
+/// A failure ends its worker, and one that can be reset is slow to start. So resets wait for this many passes in a row.
+const PASSES_BEFORE_RESETS: usize = 6;
+/// A longer trace is tried under fewer address layouts.
+const SHORT_EVENTS: usize = 100;
 
 /// Whether a finding is so short that reducing it further is not worth the time.
 pub fn is_short_enough(calls: u64, threads: usize) -> bool {
@@ -29,27 +33,31 @@ fn failure(finding: &Finding) -> Failure {
     Failure { process: finding.process, event: finding.event, objects: finding.objects.clone() }
 }
 
+type Test<'a> = &'a (dyn Fn(&Trace) -> Option<Failure> + Sync);
+type GoOn<'a> = &'a (dyn Fn(&Trace) -> bool + Sync);
+
+const ALWAYS: Rate = Rate { failures: 1, runs: 1 };
+
 struct Shrinker<'a> {
     found: &'a Reduced,
     replayer: &'a Replayer,
-    go_on: &'a (dyn Fn(&Trace) -> bool + Sync),
+    go_on: GoOn<'a>,
     options: Options,
-    /// A misalignment that shows in any address layout must not be reduced to one that shows only in the lab's.
-    stays_robust: bool,
+    passes_in_a_row: AtomicUsize,
 }
 
 /// The result is not confirmed. `go_on` sees the best trace so far, and can end the reduction.
-pub fn shrink(found: &Reduced, replayer: &Replayer, go_on: &(dyn Fn(&Trace) -> bool + Sync)) -> Trace {
-    let mut shrinker = Shrinker::new(found, replayer, go_on);
-    let robust = shrinker.robust_misalignment();
-    shrinker.stays_robust = robust.is_some();
+pub fn shrink(found: &Reduced, replayer: &Replayer, go_on: GoOn<'_>) -> Trace {
+    if !go_on(&found.trace) {
+        return found.trace.clone();
+    }
+    let shrinker = Shrinker::new(found, replayer, go_on);
     // Removals are slow while each needs many runs. A stored schedule may count points and events, which any edit shifts.
-    let scheduled = match is_preempted(&found.trace) {
+    let repeatable = match is_preempted(&found.trace) {
         true => shrinker.scheduled(&found.trace, None),
-        false => found.is_flaky().then(|| shrinker.find_schedule(&found.trace)).flatten(),
+        false => shrinker.serial().or_else(|| found.is_flaky().then(|| shrinker.find_schedule(&found.trace))?),
     };
-    let (trace, place) =
-        scheduled.unwrap_or_else(|| (robust.unwrap_or_else(|| found.trace.clone()), failure(&found.finding)));
+    let (trace, place) = repeatable.unwrap_or_else(|| (found.trace.clone(), failure(&found.finding)));
     let mut best = shrinker.minimize(trace, place, WORK_BEFORE_ANNEALING);
     if let Some((trace, place)) = shrinker.find_schedule(&best) {
         best = shrinker.minimize(trace, place, WORK_BEFORE_ANNEALING);
@@ -69,62 +77,93 @@ pub fn shrink(found: &Reduced, replayer: &Replayer, go_on: &(dyn Fn(&Trace) -> b
 }
 
 impl<'a> Shrinker<'a> {
-    fn new(found: &'a Reduced, replayer: &'a Replayer, go_on: &'a (dyn Fn(&Trace) -> bool + Sync)) -> Self {
+    fn new(found: &'a Reduced, replayer: &'a Replayer, go_on: GoOn<'a>) -> Self {
         let options = replayer.options().ignoring(&found.ignored);
-        let (mut this, trace) = (Self { found, replayer, go_on, options, stays_robust: false }, &found.trace);
+        let mut this = Self { found, replayer, go_on, options, passes_in_a_row: AtomicUsize::new(0) };
         // Hangs and leaks are judged on little evidence here, which is quick and can mislead. The result is confirmed in full.
         this.options.is_quick = matches!(found.finding.kind, Kind::Hang | Kind::Leak | Kind::MemoryKept);
         // Light checks are several times as fast. They are too coarse to follow damage to contents as blocks shrink.
         let light = Options { whole: LIGHT_BYTES, ..this.options.clone() };
-        if found.finding.first_differing_byte.is_none() && this.failing(trace, &light).is_some() {
+        if found.finding.first_differing_byte.is_none() && this.failing(replayer, &found.trace, &light).is_some() {
             this.options = light;
+        }
+        // The check for leaks is slow, and lets time pass that the trace does not show.
+        if found.finding.kind != Kind::Leak && found.trace.ops().any(|op| op == Op::Snapshot) {
+            let unchecked = this.options.ignoring(&[Kind::Leak.into()]);
+            if this.failing(replayer, &found.trace, &unchecked).is_some() {
+                this.options = unchecked;
+            }
         }
         this
     }
 
-    /// A form of the trace that is misaligned in every address layout. A block meets a small alignment by luck, and may
-    /// or may not move when it grows a little, so the failing block's alignment is raised, and then its size too.
-    fn robust_misalignment(&self) -> Option<Trace> {
-        let Reduced { trace, finding, .. } = self.found;
-        let failing = finding.event.filter(|_| finding.kind == Kind::Misaligned && !is_racy(trace))? as usize;
-        let object = trace.events.get(failing.checked_sub(1)?)?.op.object();
+    /// The trace of free-running threads with one event at a time, if the failure needs no race.
+    fn serial(&self) -> Option<(Trace, Failure)> {
+        let serial = is_racy(&self.found.trace).then(|| serial(&self.found.trace))?;
+        let place = self.fresh(self.replayer, &serial, 0)?;
+        Some((serial, place))
+    }
+
+    /// A block meets a small alignment by luck, and may or may not move when it grows a little. So these forms of a
+    /// misaligned trace have the failing block's alignment raised, and the first its size too.
+    fn raised(&self, trace: &Trace, place: &Failure) -> Vec<Trace> {
+        let failing = place.event.filter(|_| self.found.finding.kind == Kind::Misaligned).unwrap_or(0) as usize;
+        let Some(object) = failing.checked_sub(1).and_then(|index| trace.events.get(index)?.op.object()) else {
+            return Vec::new();
+        };
         let raised = |(least_align, least_size): (u64, u64)| {
             let mut raised = trace.clone();
-            for (event, number) in raised.events.iter_mut().zip(1..).filter(|(event, _)| event.op.object() == object) {
+            let events = raised.events.iter_mut().zip(1..);
+            for (event, number) in events.filter(|(event, _)| event.op.object() == Some(object)) {
                 let mut op = event.op;
                 match &mut op {
                     Op::Alloc { align: align @ 1.., .. } => *align = least_align.max(*align),
                     Op::Realloc { size, .. } if number == failing => *size = least_size.max(*size),
+                    Op::Call(call) if call.align().is_some_and(|align| align < least_align) => {
+                        *call = call.aligned_to(least_align);
+                    }
                     _ => {}
                 }
                 event.op = self.replayer.candidate().contract.fit(op).unwrap_or(event.op);
             }
             raised
         };
-        let mut forms = [(4096, 1 << 20), (4096, 0), (0, 0)].into_iter().map(raised);
-        forms.find(|form| self.failing(form, &self.options).is_some() && self.is_robust(form))
+        [(4096, 1 << 20), (4096, 0)].map(raised).into()
     }
 
-    fn failing(&self, trace: &Trace, options: &Options) -> Option<Observed> {
-        let is_same = |finding: &Finding| finding.signature == self.found.finding.signature;
-        self.replayer.observe(trace, options).ok().filter(|run| run.verdict.finding.as_ref().is_some_and(is_same))
-    }
-
-    fn explore(&self, trace: &Trace, exploration: Option<Exploration>) -> Option<Observed> {
+    fn failing(&self, replayer: &Replayer, trace: &Trace, options: &Options) -> Option<Observed> {
         // Edits often make a race hang.
-        let is_quick = self.options.is_quick || trace.header.concurrency == Concurrency::Controlled;
-        self.failing(trace, &Options { exploration, is_quick, ..self.options.clone() })
+        let is_quick = options.is_quick || trace.header.concurrency == Concurrency::Controlled;
+        let is_same = |finding: &Finding| finding.signature == self.found.finding.signature;
+        let run = replayer.observe(trace, &Options { is_quick, ..options.clone() });
+        run.ok().filter(|run| run.verdict.finding.as_ref().is_some_and(is_same))
     }
 
-    fn is_robust(&self, trace: &Trace) -> bool {
-        (1..=5).all(|shift| self.failing(trace, &Options { shift, ..self.options.clone() }).is_some())
+    /// Runs the trace in a fresh process.
+    fn fresh(&self, replayer: &Replayer, trace: &Trace, shift: u8) -> Option<Failure> {
+        self.failing(replayer, trace, &Options { shift, only_judges: true, ..self.options.clone() })?
+            .verdict
+            .finding
+            .as_ref()
+            .map(failure)
+    }
+
+    /// Runs the trace in whichever worker is quickest, so a failure has yet to be confirmed.
+    fn explore(&self, trace: &Trace, exploration: Option<Exploration>) -> Option<Observed> {
+        let resets = self.passes_in_a_row.fetch_add(1, Relaxed) >= PASSES_BEFORE_RESETS && !is_racy(trace);
+        // Only a schedule is taken from the run.
+        let only_judges = trace.header.concurrency != Concurrency::Controlled;
+        let options = Options { exploration, resets, only_judges, ..self.options.clone() };
+        let run = self.failing(self.replayer, trace, &options)?;
+        self.passes_in_a_row.store(0, Relaxed);
+        Some(run)
     }
 
     /// The trace with the schedule of one failing run written into it, if it then fails again.
     fn scheduled(&self, trace: &Trace, exploration: Option<Exploration>) -> Option<(Trace, Failure)> {
         let scheduled = self.explore(trace, exploration)?.scheduled(trace);
-        let finding = self.explore(&scheduled, None)?.verdict.finding?;
-        Some((scheduled, failure(&finding)))
+        let place = self.fresh(self.replayer, &scheduled, 0)?;
+        Some((scheduled, place))
     }
 
     /// Looks for a schedule under which a trace of free-running threads fails every time.
@@ -141,31 +180,91 @@ impl<'a> Shrinker<'a> {
         seeds.into_par_iter().filter(|_| (self.go_on)(trace)).find_map_any(attempt)
     }
 
-    /// Runs the minimizer's passes. On a trace with preemptions, they end after so much work.
+    /// Runs the minimizer's passes, so that the result fails under the same address layouts as `trace`. On a trace with
+    /// preemptions, they end after so much work.
     fn minimize(&self, trace: Trace, place: Failure, most_for_a_race: usize) -> Trace {
         let work = AtomicUsize::new(0);
-        let test = |trace: &Trace| {
-            work.fetch_add(WORK_OF_A_RUN + trace.events.len(), Relaxed);
-            let finding = self.explore(trace, None)?.verdict.finding;
-            finding.as_ref().filter(|_| !self.stays_robust || self.is_robust(trace)).map(failure)
+        let has_time =
+            |best: &Trace| (self.go_on)(best) && (work.load(Relaxed) < most_for_a_race || !is_preempted(best));
+        let passes = |trace: Trace, place, rate, keeps_numbers, test: Test<'_>, go_on: GoOn<'_>| {
+            let counted = |trace: &Trace| {
+                work.fetch_add(WORK_OF_A_RUN + trace.events.len(), Relaxed);
+                test(trace)
+            };
+            let mut problem = Problem::new(trace, place, rate, &counted, go_on);
+            // With the smallest sizes, a leak would take the most rounds to show, and kept memory would only just show.
+            problem.keeps_numbers = keeps_numbers || matches!(self.found.finding.kind, Kind::Leak | Kind::MemoryKept);
+            lma_minimizer::minimize(&mut problem);
+            problem.best().clone()
         };
-        let go_on = |best: &Trace| (self.go_on)(best) && (work.load(Relaxed) < most_for_a_race || !is_preempted(best));
-        let rate = match (is_racy(&self.found.trace), is_racy(&trace), self.found.rate) {
-            (true, false, _) => Rate { failures: 1, runs: 1 },
+        let fresh = |trace: &Trace| self.fresh(self.replayer, trace, 0);
+        let by_chance = |trace, place| {
             // A race that showed every time so far is still a race.
-            (_, races, rate) => Rate { runs: rate.runs + u32::from(races), ..rate },
+            let rate = Rate { runs: self.found.rate.runs + 1, ..self.found.rate };
+            passes(trace, place, rate, false, &fresh, &has_time)
         };
-        let mut problem = Problem::new(trace, place, rate, &test, &go_on);
-        // With the smallest sizes, a leak would take the most rounds to show.
-        problem.keeps_numbers = self.found.finding.kind == Kind::Leak;
-        lma_minimizer::minimize(&mut problem);
-        problem.best().clone()
+        if is_racy(&trace) {
+            return by_chance(trace, place);
+        }
+        // These take long to show, and hardly depend on addresses.
+        if self.options.is_quick {
+            let rate = if is_racy(&self.found.trace) { ALWAYS } else { self.found.rate };
+            return passes(trace, place, rate, false, &fresh, &has_time);
+        }
+
+        let is_brief = |trace: &Trace| trace.events.len() > SHORT_EVENTS;
+        let layouts_of = |trace: &Trace| {
+            let fails = |replayer: &Replayer, shift| self.fresh(replayer, trace, shift).is_some();
+            Layouts::find(self.replayer, is_brief(trace), fails)
+        };
+        let under = |layouts: &Layouts, trace: &Trace| {
+            layouts.under_each(is_brief(trace), |replayer, shift| self.fresh(replayer, trace, shift))
+        };
+        let mut best = trace;
+        if !self.found.is_flaky() || is_racy(&self.found.trace) || is_preempted(&best) {
+            // Most failures need no particular layout, so each attempt gets one quick run. If the result has come to need
+            // one, the reduction goes back to the latest stage that did not.
+            let stages = Mutex::new(vec![best.clone()]);
+            let go_on = |best: &Trace| {
+                let mut stages = stages.lock().expect("nothing panics under it");
+                if stages.last().is_some_and(|latest| 2 * best.events.len() <= latest.events.len()) {
+                    stages.push(best.clone());
+                }
+                has_time(best)
+            };
+            let quick = |trace: &Trace| self.explore(trace, None)?.verdict.finding.as_ref().map(failure);
+            let result = passes(best, place.clone(), ALWAYS, false, &quick, &go_on);
+            let is_robust = |trace: &Trace| match has_time(trace) && !is_preempted(trace) {
+                true => layouts_of(trace).are_all,
+                false => fresh(trace).is_some(),
+            };
+            if is_robust(&result) {
+                return result;
+            }
+            let mut stages = stages.into_inner().expect("nothing panics under it");
+            best = stages.swap_remove(stages.iter().rposition(is_robust).unwrap_or(0));
+        }
+        if !has_time(&best) {
+            return best;
+        }
+        let layouts = layouts_of(&best);
+        let Some(place) = under(&layouts, &best) else { return by_chance(best, place) };
+        let mut raised = self.raised(&best, &place).into_iter().filter(|form| fresh(form).is_some());
+        let robust = raised.find_map(|form| Some((layouts_of(&form), form)).filter(|(layouts, _)| layouts.are_all));
+        // The smallest alignment that fails under these layouts would just do so by luck.
+        let keeps_numbers = robust.is_some();
+        let (layouts, best) = robust.unwrap_or((layouts, best));
+        passes(best, place, ALWAYS, keeps_numbers, &|trace| under(&layouts, trace), &has_time)
     }
 }
 
 impl Race for Shrinker<'_> {
     fn replay(&self, trace: &Trace) -> Option<Trace> {
         Some(self.explore(trace, None)?.scheduled(trace))
+    }
+
+    fn confirms(&self, trace: &Trace) -> bool {
+        self.fresh(self.replayer, trace, 0).is_some()
     }
 
     /// With small blocks it can take hundreds of calls to fill the caches, and no edit changes the size, the number of

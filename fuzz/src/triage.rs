@@ -1,6 +1,7 @@
-//! Takes the failures that the engines report, and keeps one confirmed and reduced trace for each signature.
-//! Signatures with one cause are reported as one finding.
+//! Takes the failures that the engines report, and keeps one confirmed and reduced trace for each signature, or more
+//! where it has several causes. Signatures with one cause are reported as one finding.
 
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -8,26 +9,30 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
+use foldhash::HashMap;
 use lma_corpus::{Category, Corpus};
 use lma_minimizer::race::complexity;
 use lma_minimizer::{Failure, Problem, Rate};
-use lma_replayer::{Finding, Kind, Replayer, Signature};
+use lma_replayer::{Finding, Kind, Options, Replayer, Signature};
 use lmatrace::Trace;
 use serde::Serialize;
 
 use crate::cause::Cause;
 use crate::confirm::{confirm, is_racy};
 use crate::reduce::{Growth, prove_leak};
+use crate::report::{folder_for, save_in};
 use crate::shrink::is_short_enough;
-use crate::{Reduced, Reported, save_finding};
+use crate::unroll::with_idle_time;
+use crate::{Reduced, Reported};
 
-/// The most time for one reduction.
+/// The usual time for one reduction.
 pub const REDUCTION: Duration = Duration::from_secs(8);
 const MOST_REDUCTIONS: u32 = 5;
 /// For a signature that a shorter trace explains.
 const MOST_REDUCTIONS_OF_A_SYMPTOM: u32 = 1;
-/// The most time for finding the other ways in which a failure shows.
-const VARIATION: Duration = Duration::from_secs(1);
+/// So many further samples of a signature are looked at for another cause, and so many causes are kept.
+const MOST_SECOND_LOOKS: u32 = 8;
+const MOST_CAUSES_OF_A_SIGNATURE: usize = 3;
 /// A signature that has failed to reproduce this often is not tried again.
 const MOST_MISSES: usize = 8;
 /// After this many wrong guesses at a leak, the next is probably a cache too, and not worth reducing first.
@@ -43,6 +48,11 @@ pub struct Sample {
 }
 
 impl Sample {
+    fn of(side: usize, failure: &Reduced) -> Self {
+        let Reduced { trace, finding, ignored, .. } = failure;
+        Self { side, signature: finding.signature.clone(), ignored: ignored.clone(), trace: trace.clone() }
+    }
+
     /// Whether it is a leak, which an engine can only suspect: the heap's growth may be a cache that is filling.
     pub fn is_guess(&self) -> bool {
         self.signature.kind == Kind::Leak
@@ -92,12 +102,39 @@ struct Known {
     is_cut_short: bool,
     /// Worked out once there is another finding to compare it with.
     cause: Option<Cause>,
+    /// Whether the finding at each index explains it, as far as that has been asked.
+    explanations: HashMap<usize, bool>,
+    second_looks: u32,
     /// The index of the finding that stands for all with its cause. That may be its own.
     leader: usize,
-    complexity: f64,
+    /// Those that a new signature has not interrupted.
     reductions: u32,
     /// The corpus entry that this run added for it.
     stored: Option<PathBuf>,
+}
+
+impl Known {
+    fn wants_reduction(&self, is_leader: bool) -> bool {
+        let most = if is_leader { MOST_REDUCTIONS } else { MOST_REDUCTIONS_OF_A_SYMPTOM };
+        self.reductions == 0 || !is_short_enough(self.reported.calls, self.reported.threads) && self.reductions < most
+    }
+
+    /// What a trace needs is certain only once it has been reduced, and a leak takes too long to prove again.
+    fn wants_second_look(&self) -> bool {
+        !self.is_cut_short && self.second_looks < MOST_SECOND_LOOKS && self.reported.kind != Kind::Leak
+    }
+
+    fn cause(&mut self, replayers: &[Replayer]) -> &Cause {
+        self.cause.get_or_insert_with(|| {
+            let cause = Cause::of(&self.reduced, self.is_cut_short, &replayers[self.side]);
+            tracing::debug!(signature = %self.reported.signature, calls = self.reported.calls, ?cause, "varied");
+            cause
+        })
+    }
+
+    fn folder(&self) -> &Path {
+        self.reported.trace.parent().expect("it has a folder")
+    }
 }
 
 pub struct Triage<'a> {
@@ -109,9 +146,11 @@ pub struct Triage<'a> {
     pub costs: Vec<Cost>,
     misses: Vec<(usize, Unconfirmed)>,
     false_guesses: u32,
-    /// What was left when the latest reduction ran out of time.
+    /// No more causes are wanted.
+    pub is_full: bool,
+    /// What the latest step has left to be reduced.
     pub unfinished: Option<Sample>,
-    /// Set while the first sample of some signature is waiting. The slow proof of a leak then starts again later.
+    /// Set while the first sample of some signature is waiting. Slow work then gives way, and goes on later.
     pub has_new_signature: Arc<AtomicBool>,
 }
 
@@ -127,6 +166,7 @@ impl<'a> Triage<'a> {
             costs,
             misses,
             false_guesses: 0,
+            is_full: false,
             unfinished: None,
             has_new_signature,
         }
@@ -137,8 +177,19 @@ impl<'a> Triage<'a> {
         self.known.iter().position(|known| known.side == side && is_named(&known.reported))
     }
 
+    /// The finding that has this very trace. Samples that are left for a further reduction do.
+    fn owner(&self, sample: &Sample) -> Option<usize> {
+        let is_same = |it: &Reduced| it.finding.signature == sample.signature && it.trace == sample.trace;
+        self.known.iter().position(|known| known.side == sample.side && is_same(&known.reduced))
+    }
+
     pub fn is_known(&self, sample: &Sample) -> bool {
         self.position(sample.side, &sample.signature).is_some()
+    }
+
+    /// Whether it has been confirmed, and waits for its first reduction.
+    pub fn is_unreduced(&self, sample: &Sample) -> bool {
+        self.owner(sample).is_some_and(|index| self.known[index].reductions == 0)
     }
 
     pub fn misses(&self, sample: &Sample) -> usize {
@@ -147,154 +198,238 @@ impl<'a> Triage<'a> {
 
     /// Whether it could give a new finding or a shorter one.
     pub fn is_promising(&self, sample: &Sample) -> bool {
-        match self.position(sample.side, &sample.signature).map(|index| (index, &self.known[index])) {
-            Some((_, known)) if known.reported.signature != sample.signature => false,
-            Some((index, Known { reported, reductions, leader, .. })) => {
-                let most = if *leader == index { MOST_REDUCTIONS } else { MOST_REDUCTIONS_OF_A_SYMPTOM };
-                !is_short_enough(reported.calls, reported.threads) && *reductions < most
-            }
+        if let Some(index) = self.owner(sample) {
+            return self.wants_reduction(index);
+        }
+        match self.position(sample.side, &sample.signature) {
+            Some(index) if self.known[index].reported.signature != sample.signature => false,
+            Some(index) => self.wants_reduction(index) || !self.is_full && self.known[index].wants_second_look(),
             None => self.misses(sample) < MOST_MISSES,
         }
     }
 
-    /// Reduces for at most `budget`, and for as long as `go_on` says. Gives the finding if its cause is new.
+    fn wants_reduction(&self, index: usize) -> bool {
+        self.known[index].wants_reduction(self.known[index].leader == index)
+    }
+
+    /// The findings that are reported under this signature.
+    fn namesakes(&self, side: usize, signature: &Signature) -> Vec<usize> {
+        let has_it = |known: &Known| known.side == side && known.reported.signature == *signature;
+        (0..self.known.len()).filter(|&index| has_it(&self.known[index])).collect()
+    }
+
+    /// Confirms a new signature, or reduces a known one for at most `budget` and for as long as `go_on` says. Gives the
+    /// finding once it has been reduced, if its cause is new.
     pub fn take(
         &mut self,
         sample: &Sample,
         budget: Duration,
         go_on: &(dyn Fn() -> bool + Sync),
     ) -> anyhow::Result<Option<&Reported>> {
-        let replayer = &self.replayers[sample.side];
-        let candidate = replayer.candidate();
-        // A race, or the plain build of an instrumented candidate, can fail in another way.
-        let is_wanted = |finding: &Finding| {
-            finding.signature == sample.signature || self.position(sample.side, &finding.signature).is_none()
-        };
-        let within = |time: Duration| {
-            let deadline = Instant::now() + time;
-            move |_: &Trace| Instant::now() < deadline && go_on()
-        };
-        let confirmed = if sample.is_guess() {
-            let time = if self.false_guesses < MOST_FALSE_GUESSES { budget / 2 } else { Duration::ZERO };
-            let (is_in_time, is_interrupted) = (within(time), || self.has_new_signature.load(Relaxed));
-            match prove_leak(replayer, &sample.trace, &sample.ignored, &self.has_new_signature, &|trace| {
-                is_in_time(trace) && !is_interrupted()
-            }) {
-                Some(Growth::Leak(leak)) => Some(*leak),
-                _ if is_interrupted() => {
-                    self.unfinished = Some(sample.clone());
-                    return Ok(None);
-                }
-                Some(Growth::Bounded(trace, bytes)) => {
-                    self.save_cost(sample.side, &trace, bytes, None).map(|()| None)?
-                }
-                None => None,
-            }
-        } else {
-            confirm(replayer, &sample.trace, &sample.ignored, is_wanted)
-        };
+        if let Some(index) = self.owner(sample) {
+            return self.reduce(index, self.known[index].reduced.clone(), budget, go_on);
+        }
+        if let Some(confirmed) = self.another_cause(sample) {
+            return self.add(sample, confirmed).map(|()| None);
+        }
+        // A further sample is reduced only if it is clear which finding it could improve.
+        let can_improve = |it: &Self, signature| matches!(it.namesakes(sample.side, signature)[..], [only] if it.wants_reduction(only));
+        if self.is_known(sample) && !can_improve(self, &sample.signature) {
+            return Ok(None);
+        }
+        let confirmed = if sample.is_guess() { self.prove(sample, budget / 2, go_on)? } else { self.confirm(sample)? };
         tracing::debug!(signature = %sample.signature, calls = sample.trace.calls(), confirmed = confirmed.is_some(), "triage");
-        let Some(confirmed) = confirmed else {
-            if sample.is_guess() {
-                self.false_guesses += 1;
-            } else {
-                self.miss(sample)?;
+        let Some(confirmed) = confirmed else { return Ok(None) };
+        match self.position(sample.side, &confirmed.finding.signature) {
+            Some(index) if self.known[index].reported.signature == confirmed.finding.signature => {
+                self.reduce(index, confirmed, budget, go_on)
             }
-            return Ok(None);
-        };
-        let earlier = self.position(sample.side, &confirmed.finding.signature);
-        let site = fault_site(&confirmed.finding).filter(|_| earlier.is_none());
-        let is_twin = |known: &&mut Known| known.side == sample.side && fault_site(&known.reported.detail) == site;
-        if let Some(twin) = self.known.iter_mut().find(is_twin).filter(|_| site.is_some()) {
-            twin.reported.also_seen_as.push(confirmed.finding.signature);
-            return Ok(None);
+            Some(_) => Ok(None),
+            None => self.add(sample, confirmed).map(|()| None),
         }
-        let folder = self.out.join("findings");
-        if earlier.is_none() {
-            // Saved before the reduction, which a kill may cut short.
-            let reported = save_finding(&folder, candidate, &confirmed)?;
-            sample.trace.save(&reported.trace.with_file_name("original.lmat"))?;
-        }
+    }
 
-        let found_after =
-            earlier.map_or(Some(self.start.elapsed().as_secs_f64()), |index| self.known[index].reported.found_after);
-        let (before, is_in_time) = (complexity(&confirmed.trace), within(budget));
-        let reduced = confirmed.reduce(replayer, &is_in_time);
-        let is_cut_short = !is_in_time(&reduced.trace);
-        tracing::debug!(signature = %reduced.finding.signature, calls = reduced.trace.calls(), is_cut_short, "reduced");
-        self.unfinished = (is_cut_short && complexity(&reduced.trace) < before).then(|| Sample {
-            side: sample.side,
-            signature: reduced.finding.signature.clone(),
-            ignored: reduced.ignored.clone(),
-            trace: reduced.trace.clone(),
-        });
-        if let Some(known) = earlier.map(|index| &mut self.known[index]) {
-            known.reductions += 1;
-            let was_flaky = known.reported.reproduced < known.reported.runs;
-            if (reduced.is_flaky(), complexity(&reduced.trace)) >= (was_flaky, known.complexity) {
-                return Ok(None);
-            }
-            known.complexity = complexity(&reduced.trace);
+    /// The sample's failure, if it still shows once each known cause of its signature has been ruled out.
+    fn another_cause(&mut self, sample: &Sample) -> Option<Reduced> {
+        let namesakes = self.namesakes(sample.side, &sample.signature);
+        if self.is_full || !(1..MOST_CAUSES_OF_A_SIGNATURE).contains(&namesakes.len()) {
+            return None;
         }
-        let mut reported = save_finding(&folder, candidate, &reduced)?;
-        reported.found_after = found_after;
-        let other = self.replayers.get(1 - sample.side);
-        reported.against = other.map(|other| other.replay(&reduced.trace)).transpose()?.map(|verdict| verdict.status);
-        let (path, is_new) = self.corpus.add(
-            Category::Findings,
-            &reported.signature.to_string(),
-            &reduced.trace,
-            &reduced.provenance(candidate),
-        )?;
-        let stored = is_new.then_some(path);
-        let Some(known) = earlier.map(|index| &mut self.known[index]) else {
-            self.known.push(Known {
-                side: sample.side,
-                reported,
-                complexity: complexity(&reduced.trace),
-                reduced,
-                is_cut_short,
-                cause: None,
-                leader: self.known.len(),
-                reductions: 1,
-                stored,
-            });
-            self.group(budget);
-            let (new, older) = self.known.split_last().expect("it has just been added");
-            return Ok(older.iter().all(|known| known.leader != new.leader).then_some(&new.reported));
-        };
-        (known.reduced, known.is_cut_short, known.cause) = (reduced, is_cut_short, None);
-        known.reported = Reported { also_seen_as: std::mem::take(&mut known.reported.also_seen_as), ..reported };
-        // Another run may have promoted the longer one meanwhile.
-        std::mem::replace(&mut known.stored, stored).map(std::fs::remove_file);
-        self.group(budget);
+        let (replayer, is_same) = (&self.replayers[sample.side], |it: &Finding| it.signature == sample.signature);
+        let options = Options { is_quick: true, ..replayer.options().ignoring(&sample.ignored) };
+        let finding = |trace: &Trace| replayer.observe(trace, &options).ok()?.verdict.finding;
+        let mut trace = sample.trace.clone();
+        for index in namesakes {
+            let known = Some(&mut self.known[index]).filter(|known| known.wants_second_look())?;
+            known.second_looks += 1;
+            trace = known.cause(self.replayers).ruled_out_of(&trace, |trace| finding(trace).is_some())?;
+        }
+        finding(&trace).filter(is_same)?;
+        confirm(replayer, &trace, &sample.ignored, is_same)
+    }
+
+    /// Confirms it and reduces it.
+    pub fn take_at_once(&mut self, sample: &Sample, go_on: &(dyn Fn() -> bool + Sync)) -> anyhow::Result<()> {
+        self.take(sample, REDUCTION, go_on)?;
+        match self.unfinished.take().filter(|confirmed| self.is_unreduced(confirmed)) {
+            Some(confirmed) => self.take(&confirmed, REDUCTION, go_on).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    fn confirm(&mut self, sample: &Sample) -> anyhow::Result<Option<Reduced>> {
+        let Sample { side, signature, ignored, trace } = sample;
+        let replayer = &self.replayers[*side];
+        // A race, or the plain build of an instrumented candidate, can fail in another way.
+        let is_wanted =
+            |finding: &Finding| finding.signature == *signature || self.position(*side, &finding.signature).is_none();
+        let spelled_out = with_idle_time(replayer, trace, ignored, signature);
+        let confirmed =
+            spelled_out.iter().chain([trace]).find_map(|trace| confirm(replayer, trace, ignored, is_wanted));
+        if confirmed.is_none() {
+            self.miss(sample)?;
+        }
+        Ok(confirmed)
+    }
+
+    /// The suspected leak is first reduced for at most `time`.
+    fn prove(
+        &mut self,
+        sample: &Sample,
+        time: Duration,
+        go_on: &(dyn Fn() -> bool + Sync),
+    ) -> anyhow::Result<Option<Reduced>> {
+        let deadline = Instant::now() + if self.false_guesses < MOST_FALSE_GUESSES { time } else { Duration::ZERO };
+        let (replayer, go_on) = (&self.replayers[sample.side], |_: &Trace| Instant::now() < deadline && go_on());
+        match prove_leak(replayer, &sample.trace, &sample.ignored, &self.has_new_signature, &go_on) {
+            Some(Growth::Leak(leak)) => return Ok(Some(*leak)),
+            _ if self.has_new_signature.load(Relaxed) => self.unfinished = Some(sample.clone()),
+            growth => {
+                self.false_guesses += 1;
+                if let Some(Growth::Bounded(trace, bytes)) = growth {
+                    self.save_cost(sample.side, &trace, bytes, None)?;
+                }
+            }
+        }
         Ok(None)
     }
 
+    /// Saves a new signature before its reduction, which a kill may cut short.
+    fn add(&mut self, sample: &Sample, confirmed: Reduced) -> anyhow::Result<()> {
+        let (side, found_after) = (sample.side, Some(self.start.elapsed().as_secs_f64()));
+        let signature = &confirmed.finding.signature;
+        let namesakes = self.namesakes(side, signature).len();
+        let site = fault_site(&confirmed.finding).filter(|_| namesakes == 0);
+        let is_twin = |known: &&mut Known| known.side == side && fault_site(&known.reported.detail) == site;
+        if let Some(twin) = self.known.iter_mut().find(is_twin).filter(|_| site.is_some()) {
+            twin.reported.also_seen_as.push(confirmed.finding.signature);
+            return Ok(());
+        }
+        let candidate = self.replayers[side].candidate();
+        let mut folder = folder_for(&self.out.join("findings"), candidate, signature)?.into_os_string();
+        folder.push(if namesakes == 0 { String::new() } else { format!("-{}", namesakes + 1) });
+        let reported = save_in(folder.as_ref(), candidate, &confirmed)?;
+        sample.trace.save(&reported.trace.with_file_name("original.lmat"))?;
+        self.unfinished = Some(Sample::of(side, &confirmed));
+        self.known.push(Known {
+            side,
+            reported: Reported { found_after, ..reported },
+            reduced: confirmed,
+            is_cut_short: true,
+            cause: None,
+            explanations: HashMap::default(),
+            second_looks: 0,
+            leader: self.known.len(),
+            reductions: 0,
+            stored: None,
+        });
+        Ok(())
+    }
+
+    /// `confirmed` has the signature of the finding at `index`.
+    fn reduce(
+        &mut self,
+        index: usize,
+        confirmed: Reduced,
+        budget: Duration,
+        go_on: &(dyn Fn() -> bool + Sync),
+    ) -> anyhow::Result<Option<&Reported>> {
+        let (known, deadline) = (&mut self.known[index], Instant::now() + budget);
+        let (replayer, before) = (&self.replayers[known.side], complexity(&confirmed.trace));
+        let is_in_time = || Instant::now() < deadline && go_on();
+        let is_cut_short = AtomicBool::new(false);
+        let reduced = confirmed.reduce(replayer, &|_| !is_cut_short.fetch_or(!is_in_time(), Relaxed) && is_in_time());
+        let is_cut_short = is_cut_short.into_inner();
+        let is_interrupted = is_cut_short && Instant::now() < deadline && self.has_new_signature.load(Relaxed);
+        tracing::debug!(signature = %reduced.finding.signature, calls = reduced.trace.calls(), is_cut_short, "reduced");
+        let can_go_on = is_interrupted || is_cut_short && complexity(&reduced.trace) < before;
+        self.unfinished = can_go_on.then(|| Sample::of(known.side, &reduced));
+        let is_first = known.reductions == 0 && !is_interrupted;
+        known.reductions += u32::from(!is_interrupted);
+        let rank = |it: &Reduced| (it.is_flaky(), complexity(&it.trace));
+        let is_better = rank(&reduced) < rank(&known.reduced) || known.reductions <= u32::from(is_first);
+        if is_better {
+            (known.reduced, known.is_cut_short, known.cause) = (reduced, is_cut_short, None);
+        }
+        if known.reductions == 0 || !is_better {
+            return Ok(None);
+        }
+        self.save(index)?;
+        self.known[index].explanations.clear();
+        self.known.iter_mut().for_each(|known| _ = known.explanations.remove(&index));
+        self.group();
+        let has_same_cause = |known: &&Known| known.leader == self.known[index].leader;
+        Ok(Some(&self.known[index].reported)
+            .filter(|_| is_first && self.known.iter().filter(has_same_cause).count() == 1))
+    }
+
+    fn save(&mut self, index: usize) -> anyhow::Result<()> {
+        let folder = self.known[index].folder().to_owned();
+        let Known { side, reported, reduced, stored, .. } = &mut self.known[index];
+        let (candidate, other) = (self.replayers[*side].candidate(), self.replayers.get(1 - *side));
+        *reported = Reported {
+            found_after: reported.found_after,
+            against: other.map(|other| other.replay(&reduced.trace)).transpose()?.map(|verdict| verdict.status),
+            also_seen_as: std::mem::take(&mut reported.also_seen_as),
+            ..save_in(&folder, candidate, reduced)?
+        };
+        let (name, provenance) = (reported.signature.to_string(), reduced.provenance(candidate));
+        let (path, is_new) = self.corpus.add(Category::Findings, &name, &reduced.trace, &provenance)?;
+        if stored.as_ref() != Some(&path) {
+            // Another run may have promoted the longer one meanwhile.
+            std::mem::replace(stored, is_new.then_some(path)).map(std::fs::remove_file);
+        }
+        Ok(())
+    }
+
     /// Gives each finding the leader of the first one that explains it, going from the shortest trace to the longest.
-    fn group(&mut self, budget: Duration) {
-        if self.known.len() < 2 {
+    fn group(&mut self) {
+        let mut order: Vec<_> = (0..self.known.len()).filter(|&index| self.known[index].reductions > 0).collect();
+        if order.len() < 2 {
             return;
         }
-        for Known { side, reduced, is_cut_short, cause, .. } in self.known.iter_mut().filter(|it| it.cause.is_none()) {
-            *cause = Some(Cause::of(reduced, *is_cut_short, &self.replayers[*side], VARIATION.min(budget / 2)));
-            tracing::debug!(calls = reduced.trace.calls(), ?cause, "varied");
-        }
-        let mut order: Vec<_> = (0..self.known.len()).collect();
-        order.sort_by_key(|&index| (self.known[index].reduced.is_flaky(), self.known[index].reported.calls));
+        order.sort_by_cached_key(|&index| {
+            let known = &mut self.known[index];
+            (known.reduced.is_flaky(), known.reported.calls, known.cause(self.replayers).ingredients())
+        });
         for (rank, &index) in order.iter().enumerate() {
-            let this = &self.known[index];
-            let explains = |other: &&Known| {
-                other.side == this.side && other.cause.iter().zip(&this.cause).any(|(one, other)| one.explains(other))
-            };
-            let shorter = order[..rank].iter().map(|&other| &self.known[other]).find(explains);
-            self.known[index].leader = shorter.map_or(index, |shorter| shorter.leader);
+            let shorter = order[..rank].iter().find(|&&shorter| self.explains(shorter, index));
+            self.known[index].leader = shorter.map_or(index, |&shorter| self.known[shorter].leader);
         }
     }
 
-    /// How many findings with different causes there are.
-    pub fn causes(&self) -> usize {
-        self.known.iter().enumerate().filter(|(index, known)| known.leader == *index).count()
+    fn explains(&mut self, shorter: usize, longer: usize) -> bool {
+        let [one, other] = self.known.get_disjoint_mut([shorter, longer]).expect("they are two findings");
+        let (Some(ours), Some(theirs), true) = (&one.cause, &other.cause, one.side == other.side) else { return false };
+        let explains = || ours.explains(&one.reduced, (theirs, &other.reduced), &self.replayers[one.side]);
+        *other.explanations.entry(shorter).or_insert_with(explains)
+    }
+
+    /// How many findings with different causes there are at least and at most. An unreduced one may have any cause.
+    pub fn causes(&self) -> RangeInclusive<usize> {
+        let leaders = || self.known.iter().enumerate().filter(|(index, known)| known.leader == *index);
+        let reduced = leaders().filter(|(_, known)| known.reductions > 0).count();
+        reduced.max(self.known.len().min(1))..=leaders().count()
     }
 
     /// One finding for each cause. The folders of its other signatures move into its own.
@@ -303,11 +438,12 @@ impl<'a> Triage<'a> {
         for (index, known) in self.known.iter().enumerate().filter(|(index, known)| known.leader != *index) {
             findings[index] = None;
             let leader = findings[known.leader].as_mut().expect("a leader follows no other");
-            leader
-                .also_seen_as
-                .extend([&known.reported.signature].into_iter().chain(&known.reported.also_seen_as).cloned());
-            let (from, others) =
-                (known.reported.trace.parent().expect("it has a folder"), leader.trace.with_file_name("also"));
+            for signature in [&known.reported.signature].into_iter().chain(&known.reported.also_seen_as) {
+                if *signature != leader.signature && !leader.also_seen_as.contains(signature) {
+                    leader.also_seen_as.push(signature.clone());
+                }
+            }
+            let (from, others) = (known.folder(), leader.trace.with_file_name("also"));
             let to = others.join(from.file_name().expect("the folder has a name"));
             // An earlier run may have left the same signature there.
             std::fs::remove_dir_all(&to).ok();

@@ -1,12 +1,17 @@
 //! Edits of a trace that several reductions share. They may leave it invalid until it is repaired.
 
 use foldhash::{HashMap, HashSet};
-use lmatrace::{Call, Event, Op, ThreadId, Trace, Verb};
+use lmatrace::{Call, Entry, Event, Op, ThreadId, Trace, Verb};
 
 /// Removes repeated values, and keeps the order of first appearance.
 pub fn distinct<T: Copy + Eq + std::hash::Hash>(values: impl Iterator<Item = T>) -> Vec<T> {
     let mut seen = HashSet::default();
     values.filter(|&value| seen.insert(value)).collect()
+}
+
+/// A number from 1 to `most`, where each order of magnitude is as likely as any other.
+pub fn few(rng: &mut fastrand::Rng, most: usize) -> usize {
+    (most as f64 + 1.0).powf(rng.f64()) as usize
 }
 
 /// The trace's threads in order of appearance, so the main thread comes first.
@@ -35,6 +40,19 @@ pub fn size_mut(op: &mut Op) -> Option<&mut u64> {
 pub fn resize(trace: &mut Trace, change: impl Fn(u64) -> u64) {
     let served = trace.events.iter_mut().filter(|event| !event.op.failed());
     served.filter_map(|event| size_mut(&mut event.op)).for_each(|size| *size = change(*size));
+}
+
+/// The event that leaves the choice of the function to the replay.
+pub fn unnamed(call: Call) -> Option<Op> {
+    let (Call { object, failed, .. }, size, align) = (call, call.bytes(), call.align().unwrap_or(0));
+    Some(match call.verb {
+        Verb::Alloc => Op::Alloc { object, size, align, via: Entry::usual_for(align), failed },
+        Verb::Realloc => Op::Realloc { object, size, from_null: false, failed },
+        Verb::Free => Op::free(object),
+        Verb::FreeNull => Op::Free { object: None },
+        Verb::Maintain => Op::Maintain,
+        _ => return None,
+    })
 }
 
 /// For each `preempt` or `resume` event, the index of the call that it schedules. Any other event has its own index.

@@ -28,6 +28,8 @@ pub struct Rate {
 
 /// The most runs spent on one proposal.
 const MAX_TRIES: u32 = 60;
+/// Work is counted in events, and starting a worker takes as long as this many.
+pub const WORK_OF_A_RUN: usize = 300;
 
 pub struct Problem<'a> {
     test: &'a (dyn Fn(&Trace) -> Option<Failure> + Sync),
@@ -42,6 +44,17 @@ pub struct Problem<'a> {
     pub keeps_numbers: bool,
     rejected: Mutex<HashSet<u64>>,
     runs: AtomicU64,
+    /// Since the current pass began or last gained much.
+    work: AtomicU64,
+    patience: Option<Patience>,
+}
+
+/// Ends a pass that has done much work since it last took a tenth off the trace.
+#[derive(Clone, Copy)]
+struct Patience {
+    /// As so many runs of the best trace.
+    runs: u64,
+    events: usize,
 }
 
 impl<'a> Problem<'a> {
@@ -56,7 +69,7 @@ impl<'a> Problem<'a> {
         let tries =
             if rate.failures == rate.runs { 1 } else { (6 * rate.runs / rate.failures.max(1)).clamp(10, MAX_TRIES) };
         trace.header.origin = Origin::Reduced;
-        let (rejected, runs) = Default::default();
+        let (rejected, runs, work) = Default::default();
         Self {
             test,
             go_on,
@@ -67,6 +80,8 @@ impl<'a> Problem<'a> {
             keeps_numbers: false,
             rejected,
             runs,
+            work,
+            patience: None,
         }
     }
 
@@ -84,7 +99,52 @@ impl<'a> Problem<'a> {
     }
 
     pub(crate) fn is_over(&self) -> bool {
-        !(self.go_on)(&self.best)
+        self.is_out_of_patience() || !(self.go_on)(&self.best)
+    }
+
+    fn is_out_of_patience(&self) -> bool {
+        let work_of = |Patience { runs, events }| runs * u64::from(self.tries) * (WORK_OF_A_RUN + events) as u64;
+        self.patience.is_some_and(|patience| self.work.load(Relaxed) > work_of(patience))
+    }
+
+    /// Runs a pass until it has gained little in the time of so many `runs`. Says whether that has cut it short.
+    pub(crate) fn with_patience(&mut self, runs: u64, pass: impl FnOnce(&mut Self)) -> bool {
+        (self.patience, self.work) = (Some(Patience { runs, events: self.best.events.len() }), 0.into());
+        pass(self);
+        let is_cut_short = self.is_out_of_patience();
+        self.patience = None;
+        is_cut_short
+    }
+
+    /// Runs `passes` on another trace that has shown the failure, and takes the result if it is simpler than the best.
+    pub(crate) fn reduce_another(&mut self, trace: Trace, failure: Failure, passes: fn(&mut Problem<'_>)) -> bool {
+        let go_on = |_: &Trace| !self.is_over();
+        let mut other = Problem::new(trace, failure, Rate { failures: 1, runs: 1 }, self.test, &go_on);
+        other.keeps_numbers = self.keeps_numbers;
+        passes(&mut other);
+        let Problem { best, failure, runs, .. } = other;
+        self.runs.fetch_add(runs.into_inner(), Relaxed);
+        self.offer(best, failure)
+    }
+
+    /// Takes a trace that has shown the failure, if it is simpler than the best.
+    pub(crate) fn offer(&mut self, trace: Trace, failure: Failure) -> bool {
+        let cost = Cost::of(&trace);
+        if cost >= self.best_cost {
+            return false;
+        }
+        if let Some(patience) = self.patience.as_mut().filter(|it| 10 * trace.events.len() <= 9 * it.events) {
+            (patience.events, self.work) = (trace.events.len(), 0.into());
+        }
+        (self.best_cost, self.best, self.failure) = (cost, trace, failure);
+        true
+    }
+
+    /// Runs a valid trace once.
+    pub(crate) fn run(&self, trace: &Trace) -> Option<Failure> {
+        self.runs.fetch_add(1, Relaxed);
+        self.work.fetch_add((WORK_OF_A_RUN + trace.events.len()) as u64, Relaxed);
+        (self.test)(trace)
     }
 
     pub(crate) fn is_flaky(&self) -> bool {
@@ -124,7 +184,7 @@ impl<'a> Problem<'a> {
             .step_by(width)
             .take_while(|_| !self.is_over())
             .find_map(|start| choices.par_iter().enumerate().skip(start).take(width).find_map_first(judge))?;
-        (self.best_cost, self.best, self.failure) = (Cost::of(&trace), trace, failure);
+        self.offer(trace, failure);
         Some(index)
     }
 
@@ -147,8 +207,7 @@ impl<'a> Problem<'a> {
         // A flaky proposal must fail several times, or chance could lead to a trace that hardly ever fails.
         let (needed, mut failures) = (self.tries.min(3), 0);
         for run in 1..=self.tries {
-            self.runs.fetch_add(1, Relaxed);
-            let failure = (self.test)(trace);
+            let failure = self.run(trace);
             failures += u32::from(failure.is_some());
             if failures == needed {
                 return failure;

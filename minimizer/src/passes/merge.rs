@@ -2,7 +2,7 @@
 //! failure needs a full heap.
 
 use foldhash::HashMap;
-use lmatrace::{Call, Op, Trace, Verb};
+use lmatrace::{Call, Op, Profile, Trace, Verb};
 
 use crate::Problem;
 use crate::edit::{distinct, indices, remove_at, resize, size_mut};
@@ -19,6 +19,25 @@ fn absorb(trace: &mut Trace, kept: usize, gone: usize) {
     let more = trace.events[gone].op.size().unwrap_or(0);
     if let Some(size) = size_mut(&mut trace.events[kept].op) {
         *size = size.saturating_add(more);
+    }
+}
+
+/// Shares the bytes of all objects since the last snapshot among a few of them, for a failure that needs only the amount.
+pub fn consolidate(problem: &mut Problem<'_>) {
+    const MOST_BYTES: u64 = 128 << 20;
+    let best = problem.best();
+    let start = best.events.iter().rposition(|event| event.op == Op::Snapshot).unwrap_or(0);
+    let objects: Vec<_> = creations(best).into_iter().filter(|&index| index >= start).collect();
+    let peak = best.checked().flatten().map(|event| event.live_bytes).max().unwrap_or(0).min(MOST_BYTES);
+    let counts: Vec<usize> = [1, 2, 4, 8, 16, 32].into_iter().filter(|count| 3 * count <= objects.len()).collect();
+    if best.header.profile == Profile::Manual && peak >= 1 << 20 {
+        problem.first_of(&counts, |trace, &count| {
+            let kept: Vec<_> = objects.iter().copied().step_by(objects.len().div_ceil(count)).collect();
+            // Each block had some bytes of the allocator's beside it.
+            let share = ((peak + peak / 4) / kept.len() as u64).next_multiple_of(4096);
+            kept.iter().for_each(|&index| size_mut(&mut trace.events[index].op).into_iter().for_each(|it| *it = share));
+            remove_at(trace, &objects.iter().copied().filter(|index| !kept.contains(index)).collect::<Vec<_>>());
+        });
     }
 }
 

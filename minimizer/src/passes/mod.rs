@@ -4,51 +4,87 @@ mod graph;
 mod merge;
 mod options;
 mod remove;
+mod resample;
 mod simplify;
 mod threads;
 
 use crate::Problem;
+use resample::Resampler;
 
-/// Reduces until no pass helps, or the problem is told to stop. Cheap passes that remove much come first.
+type Pass = fn(&mut Problem<'_>);
+
+/// A few attempts each, which often leave next to nothing.
+const SHORTCUTS: [Pass; 6] = [
+    remove::beyond_failure,
+    graph::plain_ways,
+    options::remove,
+    remove::earlier_phases,
+    remove::unrelated_objects,
+    merge::consolidate,
+];
+/// Cheap passes that remove much.
+const COARSE: [Pass; 7] = [
+    threads::serialise,
+    threads::preemptions,
+    remove::brief_objects,
+    remove::kinds,
+    threads::remove,
+    remove::phases,
+    simplify::all_calls,
+];
+const BULK: [Pass; 5] = [remove::objects, remove::events, remove::shapes, threads::merge, merge::halve_and_double];
+/// A pass first gets the time of this many runs to take a tenth off the trace, so that none keeps a better one waiting.
+const FIRST_PATIENCE: u64 = 48;
+const MOST_FRUITLESS_RESTARTS: u32 = 3;
+
+/// Reduces until no pass helps, or the problem is told to stop.
 pub fn minimize(problem: &mut Problem<'_>) {
-    let coarse = [
-        remove::beyond_failure,
-        graph::plain_ways,
-        options::remove,
-        remove::earlier_phases,
-        remove::unrelated_objects,
-        threads::serialise,
-        threads::preemptions,
-        remove::kinds,
-        threads::remove,
-        remove::phases,
-        simplify::all_calls,
-    ];
-    let bulk = [remove::objects, remove::events, remove::shapes, threads::merge, merge::halve_and_double];
-    let mut fine = vec![remove::heaps_and_marks, merge::reallocs, merge::neighbours, simplify::each_call];
-    if !problem.keeps_numbers {
-        fine.extend([simplify::shared_sizes, simplify::numbers]);
-    }
-    coarse.iter().for_each(|pass| pass(problem));
-    loop {
-        let before = problem.cost();
-        bulk.iter().chain(&coarse).chain(&fine).for_each(|pass| pass(problem));
-        if problem.best().header.profile == lmatrace::Profile::Collector {
-            [graph::plain_events, graph::merge_objects, graph::remove_and_compensate]
-                .iter()
-                .for_each(|pass| pass(problem));
-        } else {
-            for last_resort in [merge::scale, threads::redistribute, threads::idle_main, merge::perturb] {
-                if problem.cost() == before {
-                    last_resort(problem);
-                }
-            }
-        }
-        if problem.cost() == before || problem.is_over() {
-            break;
-        }
+    let mut resampler = Resampler::new(problem);
+    descend(problem, |problem| resampler.shorten(problem));
+    let mut fruitless = 0;
+    while fruitless < MOST_FRUITLESS_RESTARTS
+        && let Some(is_simpler) = resampler.restart(problem, |other| descend(other, |_| ()))
+    {
+        fruitless = if is_simpler { 0 } else { fruitless + 1 };
     }
     problem.attempt(|trace| trace.renumber());
+}
+
+/// Runs the passes and `resample` in rounds, until none helps.
+fn descend(problem: &mut Problem<'_>, mut resample: impl FnMut(&mut Problem<'_>)) {
+    let mut fine = vec![remove::heaps_and_marks as Pass, merge::reallocs, merge::neighbours, simplify::each_call];
+    if !problem.keeps_numbers {
+        fine.extend([simplify::shared_sizes as Pass, simplify::numbers]);
+    }
+    let is_collector = problem.best().header.profile == lmatrace::Profile::Collector;
+    if is_collector {
+        fine.extend([graph::plain_events as Pass, graph::merge_objects, graph::remove_and_compensate]);
+    }
+    let last_resorts = match (is_collector, problem.keeps_numbers) {
+        (true, _) => &[][..],
+        (_, true) => &[threads::redistribute as Pass, threads::idle_main],
+        _ => &[merge::scale as Pass, threads::redistribute, threads::idle_main, merge::perturb],
+    };
+    let mut patience = FIRST_PATIENCE;
+    loop {
+        let (before, events) = (problem.cost(), problem.best().events.len());
+        SHORTCUTS.iter().for_each(|pass| pass(problem));
+        let mut is_cut_short = problem.with_patience(patience, &mut resample);
+        for pass in COARSE.iter().chain(&BULK).chain(&fine) {
+            is_cut_short |= problem.with_patience(patience, pass);
+        }
+        for last_resort in last_resorts {
+            if problem.cost() == before && !is_cut_short {
+                last_resort(problem);
+            }
+        }
+        if problem.cost() == before && !is_cut_short || problem.is_over() {
+            return;
+        }
+        if 4 * problem.best().events.len() > 3 * events {
+            patience = patience.saturating_mul(3).min(u32::MAX.into());
+        }
+    }
 }
 
 /// Plain delta debugging over events, for comparison. A proposal that is not valid as it stands counts as passing.

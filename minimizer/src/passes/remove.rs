@@ -100,6 +100,26 @@ pub fn objects(problem: &mut Problem<'_>) {
     }
 }
 
+/// Removes the objects that live for the shortest time. They are most of a program's, and mostly leave its heap as it was.
+pub fn brief_objects(problem: &mut Problem<'_>) {
+    for shift in
+        [2, 5, 8, 11, 14].into_iter().filter(|shift| 4 << shift < problem.best().events.len()).collect::<Vec<_>>()
+    {
+        problem.attempt(|trace| {
+            let mut created = foldhash::HashMap::default();
+            let mut gone = Vec::new();
+            for (index, Event { op, .. }) in trace.events.iter().enumerate() {
+                if op.creates() {
+                    created.insert(op.object(), index);
+                } else if op.frees() {
+                    gone.extend(created.remove(&op.object()).filter(|start| index - start <= 1 << shift));
+                }
+            }
+            remove_at(trace, &gone);
+        });
+    }
+}
+
 /// Removes events that create no object, such as frees, reallocs and preemptions.
 pub fn events(problem: &mut Problem<'_>) {
     among(problem, |op| !op.creates());

@@ -4,7 +4,7 @@ use lmatrace::{At, Call, Entry, Event, Location, Op, Trace, Verb};
 
 use super::merge::SHORT;
 use crate::Problem;
-use crate::edit::{distinct, resize};
+use crate::edit::{distinct, resize, unnamed};
 
 /// Ways to make an event plainer. Each leaves other kinds of event alone.
 const PLAINER: [fn(&mut Event); 8] = [
@@ -48,19 +48,6 @@ const PLAINER: [fn(&mut Event); 8] = [
     },
     |event| event.after = None,
 ];
-
-/// The event that leaves the choice of the function to the replay.
-fn unnamed(call: Call) -> Option<Op> {
-    let (Call { object, failed, .. }, size, align) = (call, call.bytes(), call.align().unwrap_or(0));
-    Some(match call.verb {
-        Verb::Alloc => Op::Alloc { object, size, align, via: Entry::usual_for(align), failed },
-        Verb::Realloc => Op::Realloc { object, size, from_null: false, failed },
-        Verb::Free => Op::free(object),
-        Verb::FreeNull => Op::Free { object: None },
-        Verb::Maintain => Op::Maintain,
-        _ => return None,
-    })
-}
 
 /// Tries each simplification on all events at once.
 pub fn all_calls(problem: &mut Problem<'_>) {

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use lmatrace::{Event, Op, Trace};
 
 use super::FEW_THREADS;
-use crate::edit::{self, indices, owners, remove_at, threads};
+use crate::edit::{self, few, indices, owners, remove_at, threads};
 
 /// The first event of `trace` is the `attach` of its main thread, and stays so.
 pub fn edited(trace: &Trace, rng: &mut Rng) -> Trace {
@@ -43,11 +43,6 @@ pub fn edited(trace: &Trace, rng: &mut Rng) -> Trace {
     edited.events.iter_mut().for_each(|event| event.after = None);
     edited.repair();
     edited
-}
-
-/// A number from 1 to `most`, where small ones are likelier.
-fn few(rng: &mut Rng, most: usize) -> usize {
-    (most as f64 + 1.0).powf(rng.f64()) as usize
 }
 
 fn any(trace: &Trace, rng: &mut Rng, is_wanted: impl Fn(Op) -> bool) -> Option<usize> {

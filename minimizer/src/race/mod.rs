@@ -51,6 +51,8 @@ pub fn complexity(trace: &Trace) -> f64 {
 /// the calls up to the failure, in their order and with the preemptions that took place.
 pub trait Race: Sync {
     fn replay(&self, trace: &Trace) -> Option<Trace>;
+    /// Whether it fails once more, in a run that is to be trusted.
+    fn confirms(&self, trace: &Trace) -> bool;
     /// Runs a new short trace under a random schedule. Both may be modelled on the failing trace `like`.
     fn try_another(&self, like: &Trace, rng: &mut Rng) -> Option<Trace>;
     /// Is called with the best trace so far, and returns false to end the reduction.
@@ -90,7 +92,7 @@ impl Annealer<'_> {
     fn attempt(&mut self, attempt: impl Fn(&mut Rng) -> Option<Trace> + Sync) -> Option<Trace> {
         let rngs: Vec<_> = (0..WIDTH).map(|_| self.rng.fork()).collect();
         let found = simplest(rngs.into_par_iter().filter_map(|mut rng| attempt(&mut rng)).collect())?;
-        if complexity(&found) < complexity(&self.best) && self.race.replay(&found).is_some() {
+        if complexity(&found) < complexity(&self.best) && self.race.confirms(&found) {
             self.best = found.clone();
         }
         Some(found)

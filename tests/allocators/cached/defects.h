@@ -1,4 +1,4 @@
-/* The defects, in the order of defects.tsv, which describes them. DEFECT=name switches one on. */
+/* The defects, in the order of defects.tsv, which describes them. DEFECT=name switches one on, and name+other two. */
 #ifndef DEFECTS_H
 #define DEFECTS_H
 
@@ -36,12 +36,12 @@
     X(fork_misses_lock)
 
 #define ENUMERATOR(name) defect_##name,
-enum defect { no_defect, DEFECTS(ENUMERATOR) };
+enum defect { DEFECTS(ENUMERATOR) };
 #undef ENUMERATOR
 
 /* Written only by a constructor, so reading it orders no threads and hides no race. */
-extern enum defect chosen_defect __attribute__((visibility("hidden")));
+extern unsigned long long chosen_defects __attribute__((visibility("hidden")));
 
-#define DEFECT(name) (chosen_defect == defect_##name)
+#define DEFECT(name) (chosen_defects >> defect_##name & 1)
 
 #endif
