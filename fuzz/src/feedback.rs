@@ -34,12 +34,12 @@ enum Placement {
 pub struct Counters(pub Vec<u8>);
 
 impl Counters {
-    /// Takes the run's coverage.
-    pub fn of(trace: &Trace, run: &mut Observed) -> Self {
-        let mut counters = std::mem::take(&mut run.coverage);
+    /// Takes the run's coverage. A run with a finding gives none.
+    pub fn of(trace: &Trace, run: &mut Observed) -> Option<Self> {
+        let mut counters = run.verdict.finding.is_none().then(|| std::mem::take(&mut run.coverage))?;
         counters.resize(COUNTERS, 0);
         record_behaviour(trace, run, &mut counters[COVERAGE_BYTES..]);
-        Self(counters)
+        Some(Self(counters))
     }
 
     /// Each pair has the instructions at which two threads used one word in turn, and at least one of them wrote it.

@@ -14,7 +14,7 @@ pub struct Counts {
     pub controlled_traces: u64,
     /// Those that ran in a worker that had been reset, and not in a fresh process.
     pub reset_traces: u64,
-    /// Those that ran on a heap that earlier ones had used.
+    /// Those that ran on an aged heap.
     pub continued_traces: u64,
     pub faults_fired: u64,
     /// Traces that ended with no verdict, such as at the limit on memory.

@@ -175,7 +175,12 @@ fn shortfall(plan: &Plan, config: &Config, counts: &Counts) -> Option<String> {
     let has_threads = plan.threads && config.candidates.iter().all(|candidate| candidate.contract.threads);
     let is_under_valgrind = plan.candidate.detector.as_ref().is_some_and(|detector| detector.tool == Tool::Valgrind);
     minimum::shortfall(&[
-        (counts.traces, if is_under_valgrind { minimum::VALGRIND_TRACES } else { minimum::TRACES }, "traces"),
+        // Most of those on an aged heap are a few calls long.
+        (
+            counts.traces - counts.continued_traces,
+            if is_under_valgrind { minimum::VALGRIND_TRACES } else { minimum::TRACES },
+            "traces",
+        ),
         (counts.threaded_traces, if has_threads { minimum::OF_A_KIND } else { 0 }, "traces with threads"),
     ])
 }

@@ -26,6 +26,7 @@ pub fn is_possible(trace: &Trace) -> bool {
     trace.ops().all(|op| match op {
         Op::Call(call) => call.heap == 0 && call.verb.has_object(),
         Op::Destructor { round } => round < DESTRUCTOR_ROUNDS,
+        Op::Graph(_) => false,
         _ => true,
     })
 }

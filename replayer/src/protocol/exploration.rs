@@ -22,6 +22,8 @@ pub enum Exploration {
     Focus { seed: u64, locations: Vec<u32> },
     /// The trace's own preemptions, with a log that has only a call's first two reads or writes at each site.
     LogAccesses,
+    /// The same, with a log that begins at the first call that has a preemption.
+    LogAfterPreemption,
     /// The same, with a log of every point.
     LogAllPoints,
     /// The same, with a log of only the reads that could see an old value under a weak memory model.

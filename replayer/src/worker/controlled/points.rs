@@ -59,6 +59,8 @@ struct Call {
     outcome: &'static Outcome,
     /// Whether there is a `WEAK_MEMORY`, which is slow to ask at every point.
     is_weak: bool,
+    /// Nothing can stop it and nobody asks where it goes, so its points need no names.
+    is_unwatched: bool,
     /// The trace's preemptions, each until the call comes to it, and how many the call has had.
     planned: [Option<Preemption>; MOST_PREEMPTIONS],
     preemptions: usize,
@@ -91,6 +93,7 @@ static EXPLORATION: OnceLock<Exploration> = OnceLock::new();
 /// The emptied tables of visits of calls that have ended. Growing new ones would take much of a call's time.
 static SPARE_COUNTS: Mutex<Vec<[HashMap<u32, u32>; 2]>> = Mutex::new(Vec::new());
 static WEAK_MEMORY: Mutex<Option<WeakMemory>> = Mutex::new(None);
+static HAS_PLANNED_PREEMPTION: AtomicBool = AtomicBool::new(false);
 static IS_CHILD: AtomicBool = AtomicBool::new(false);
 
 pub fn configure(exploration: Option<Exploration>) {
@@ -122,6 +125,10 @@ pub fn begin(view: View, run: &Run) {
     note_progress();
     let outcome = &view.outcomes[run.start as usize];
     outcome.turns[0].store(with_queue(|queue| queue.turn as u32), Relaxed);
+    let is_planned = run.preemptions[0].is_some();
+    let is_logging = HAS_PLANNED_PREEMPTION.fetch_or(is_planned, Relaxed);
+    let is_unwatched = !(is_planned || is_weak || with_queue(|queue| queue.is_anyone_stopped()))
+        && EXPLORATION.get().is_none_or(|it| matches!(it, Exploration::LogAfterPreemption) && !is_logging);
     let [location_visits, site_visits] =
         SPARE_COUNTS.lock().expect("a panic ends the worker").pop().unwrap_or_default();
     CALL.set(ManuallyDrop::new(Some(Call {
@@ -129,6 +136,7 @@ pub fn begin(view: View, run: &Run) {
         event: view.details[run.start as usize].event,
         outcome,
         is_weak,
+        is_unwatched,
         planned: run.preemptions,
         preemptions: 0,
         location_visits,
@@ -203,17 +211,20 @@ fn count_visit(visits: &mut HashMap<u32, u32>, key: u32) -> u32 {
 
 impl Call {
     fn pass(&mut self, kind: Point, is_numbered: bool, site: u32, address: usize) -> Reply {
-        let (strategy, exploration) = (STRATEGY.get().expect("set before the first batch"), EXPLORATION.get());
-        let location = shared().line_id(site).map_or(0, |id| id.load(Relaxed)) | kind as u32;
-        let nth = count_visit(&mut self.location_visits, location);
         self.numbered_points = self.numbered_points.wrapping_add(is_numbered.into());
         self.outcome.points.store(self.outcome.points.load(Relaxed).wrapping_add(1), Relaxed);
         self.has_moved = true;
+        if self.is_unwatched {
+            return self.give_way_if_spinning(kind, is_numbered);
+        }
+        let (strategy, exploration) = (STRATEGY.get().expect("set before the first batch"), EXPLORATION.get());
+        let location = shared().line_id(site).map_or(0, |id| id.load(Relaxed)) | kind as u32;
+        let nth = count_visit(&mut self.location_visits, location);
         self.has_progressed |= nth == 1 || kind == Point::Write;
         count_edge(self.latest.site, site);
 
         let logs_all = matches!(exploration, Some(Exploration::LogAllPoints));
-        let logs = matches!(exploration, Some(Exploration::LogAccesses));
+        let logs = matches!(exploration, Some(Exploration::LogAccesses | Exploration::LogAfterPreemption));
         let visits = if logs { count_visit(&mut self.site_visits, site) } else { 0 };
         self.latest = LoggedPoint { site, visits, location, nth, address, ..self.latest };
         // The further rounds of a loop would mostly fill the log.
@@ -302,7 +313,7 @@ impl Call {
         });
         await_turn(self.thread);
         self.outcome.turns[self.turn].store(with_queue(|queue| queue.turn as u32), Relaxed);
-        self.has_progressed = false;
+        (self.has_progressed, self.is_unwatched) = (false, false);
     }
 
     /// Lets the other threads run. Returns true if none of them made progress meanwhile.

@@ -46,9 +46,13 @@ impl<F: FnMut(&Visit) -> Option<Pause> + Send> Strategy for F {
 
 pub fn choose(exploration: Option<Exploration>) -> Box<dyn Strategy> {
     match exploration {
-        None | Some(Exploration::LogAccesses | Exploration::LogAllPoints | Exploration::LogStaleReads) => {
-            Box::new(|visit: &Visit| visit.planned)
-        }
+        None
+        | Some(
+            Exploration::LogAccesses
+            | Exploration::LogAfterPreemption
+            | Exploration::LogAllPoints
+            | Exploration::LogStaleReads,
+        ) => Box::new(|visit: &Visit| visit.planned),
         Some(Exploration::Pct { seed, depth, points }) => {
             let (mut rng, mut seen) = (Rng::with_seed(seed), 0..);
             let changes: Vec<_> = (1..depth).map(|_| rng.u64(..points.max(1))).collect();

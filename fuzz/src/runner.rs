@@ -1,0 +1,263 @@
+//! Runs an engine's traces on the candidates, counts them, and passes failures on to the session.
+
+use std::os::unix::net::UnixDatagram;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use fastrand::Rng;
+use foldhash::{HashMap, HashSet};
+use lma_replayer::candidate::Variant;
+use lma_replayer::{Candidate, Exploration, Finding, Kind, Observed, Options, Reached, Replayer, Signature, Status};
+use lmatrace::{Concurrency, Op, Trace};
+
+use crate::aged::AgedHeap;
+use crate::balance::{Account, Cost, LONG_EVENTS};
+use crate::config::Config;
+use crate::confirm::{LIGHT_BYTES, is_racy};
+use crate::note::{Counts, Note};
+use crate::resets::Resets;
+
+/// How much of each block is checked in full in one trace of eight, and in those that are run for speed.
+const THOROUGH_BYTES: u64 = 64 << 10;
+const SPARSE_BYTES: u64 = 512;
+/// On an allocator that walks its lists, one long trace could take the whole search.
+const LONG_RUN_TIME: Duration = Duration::from_secs(2);
+const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+/// A note has to fit into one datagram.
+const PLACES_IN_A_NOTE: usize = 2000;
+
+struct Occurrences {
+    times: u32,
+    fewest_calls: u64,
+}
+
+impl Occurrences {
+    /// Several samples of a signature go to triage: one may not reproduce, and another may reduce further.
+    fn wants_sample(&self, finding: &Finding) -> bool {
+        self.times < if finding.kind == Kind::Leak { 32 } else { 3 }
+            || (self.times + 1).is_power_of_two()
+            || finding.event.unwrap_or(0) < self.fewest_calls / 2
+    }
+}
+
+/// One candidate.
+struct Side {
+    /// Its build with coverage, if it has one, and the candidate as it is.
+    instrumented: (Replayer, Resets),
+    plain: (Replayer, Resets),
+    seen: HashMap<Signature, Occurrences>,
+    /// Known findings that leave the heap usable. Looking past them keeps them from hiding deeper ones.
+    ignored: Vec<Signature>,
+}
+
+fn is_news(seen: &HashMap<Signature, Occurrences>, finding: &Finding) -> bool {
+    seen.get(&finding.signature).is_none_or(|seen| seen.wants_sample(finding))
+}
+
+pub struct Runner {
+    /// That of the current input.
+    pub account: Account,
+    sides: Vec<Side>,
+    is_bounded: bool,
+    /// By how their threads run, whether they have any, and whether their traces are cheap. A heap's purges take longer
+    /// the more of its pages have been used.
+    aged_heaps: HashMap<(Concurrency, bool, bool), AgedHeap>,
+    scratch: PathBuf,
+    session: Option<UnixDatagram>,
+    counts: Counts,
+    trouble: Option<String>,
+    reached: HashSet<Reached>,
+    reported_at: Instant,
+    notes: u64,
+}
+
+impl Runner {
+    /// Without a `session` to tell, failures are only passed over.
+    pub fn new(config: &Config, session: Option<UnixDatagram>) -> anyhow::Result<Self> {
+        let with_resets = |candidate| {
+            let replayer = Replayer::new(candidate, config.options.clone());
+            let resets = Resets::new(&replayer);
+            (replayer, resets)
+        };
+        let side = |candidate: &Candidate| {
+            let instrumented =
+                candidate.variant(Variant::Coverage).filter(|_| candidate.detector.is_none()).transpose()?;
+            anyhow::Ok(Side {
+                instrumented: with_resets(instrumented.unwrap_or_else(|| candidate.clone())),
+                plain: with_resets(candidate.clone()),
+                seen: HashMap::default(),
+                ignored: Vec::new(),
+            })
+        };
+        Ok(Self {
+            account: Account::SWEEPS,
+            sides: config.candidates.iter().map(side).collect::<Result<_, _>>()?,
+            is_bounded: config.size_classes.capacity.is_some(),
+            aged_heaps: HashMap::default(),
+            scratch: config.scratch.clone(),
+            session,
+            counts: Counts::default(),
+            trouble: None,
+            reached: HashSet::default(),
+            reported_at: Instant::now(),
+            notes: 0,
+        })
+    }
+
+    pub fn is_searching(&self) -> bool {
+        self.session.is_some()
+    }
+
+    /// The build of a candidate that gives feedback.
+    pub fn candidate(&self, side: usize) -> Option<&Candidate> {
+        self.sides.get(side).map(|side| side.instrumented.0.candidate())
+    }
+
+    pub fn run(&mut self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> anyhow::Result<Observed> {
+        // Peaks of memory are compared between two candidates, and those of a worker that was reset mean nothing.
+        // Outside a search, an input must show the same features whichever ran before it.
+        let may_reset = (self.sides.len() == 1 || exploration.is_some()) && self.is_searching();
+        let options = self.options(side, trace, exploration);
+        let Side { instrumented, plain, seen, .. } = &mut self.sides[side];
+        let (replayer, resets) = if options.only_judges { plain } else { instrumented };
+        let run = match may_reset && replayer.can_reset(trace) {
+            true => resets.observe(replayer, self.account.1, trace, options, |finding| is_news(seen, finding))?,
+            false => replayer.observe(trace, &options)?,
+        };
+        self.count(trace, &run);
+        self.pass_on(side, trace, &run)?;
+        Ok(run)
+    }
+
+    /// Runs the trace on the first candidate, on a heap that others have used.
+    pub fn continue_with(&mut self, trace: &Trace, rng: &mut Rng) -> anyhow::Result<Observed> {
+        let key = (trace.header.concurrency, is_threaded(trace), matches!(self.account.1, Cost::Low));
+        if let Some(mut old) =
+            self.aged_heaps.extract_if(|_, it| it.history().header.env != trace.header.env).next().map(|it| it.1)
+        {
+            let last = old.close(&self.sides[0].instrumented.0, Observed::default())?;
+            self.pass_on_history(old.history(), &last)?;
+        }
+        let open = self.aged_heaps.remove(&key).filter(|heap| heap.history().header.env == trace.header.env);
+        let (replayer, resets) = &self.sides[0].instrumented;
+        let mut heap = open.unwrap_or_else(|| {
+            let options = Options { resets: resets.suits(replayer, trace), ..self.options(0, trace, None) };
+            AgedHeap::new(&trace.header, options)
+        });
+        let run = heap.observe(replayer, trace, rng)?;
+        if run.verdict.status == Status::Pass {
+            self.counts.continued_traces += u64::from(run.served > 0);
+            self.count(trace, &run);
+            self.aged_heaps.extend(heap.is_open().then_some((key, heap)));
+            return Ok(run);
+        }
+        // Most failures need no history, and are far quicker to reduce without it.
+        let alone = self.run(0, trace, None)?;
+        let signature = |run: &Observed| run.verdict.finding.as_ref().map(|finding| finding.signature.clone());
+        if signature(&alone) != signature(&run) {
+            self.pass_on_history(heap.history(), &run)?;
+        }
+        Ok(alone)
+    }
+
+    /// A failure that repeats is first run again as a whole, like any other that followed a reset.
+    fn pass_on_history(&mut self, history: &Trace, run: &Observed) -> anyhow::Result<()> {
+        match &run.verdict.finding {
+            Some(finding) if is_news(&self.sides[0].seen, finding) && !is_racy(history) => {
+                self.run(0, history, None).map(drop)
+            }
+            _ => self.pass_on(0, history, run),
+        }
+    }
+
+    pub fn report_progress(&mut self) -> anyhow::Result<()> {
+        if self.reported_at.elapsed() < REPORT_INTERVAL {
+            return Ok(());
+        }
+        let note = Note::Progress(std::mem::take(&mut self.counts), self.trouble.take());
+        self.tell(&note)?;
+        let (replayer, resets) = &self.sides[0].instrumented;
+        let reached = resets.replayers.iter().chain([replayer]).flat_map(Replayer::reached);
+        let new: Vec<_> = reached.filter(|&place| self.reached.insert(place)).collect();
+        new.chunks(PLACES_IN_A_NOTE).try_for_each(|places| self.tell(&Note::Reached(places.into())))?;
+        self.reported_at = Instant::now();
+        Ok(())
+    }
+
+    fn options(&self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> Options {
+        let Side { plain: (replayer, _), seen, ignored, .. } = &self.sides[side];
+        // Proof of a leak takes seconds, so that is left to triage. A known hang need not cost the whole timeout.
+        let has_cycle = trace.ops().any(|op| matches!(op, Op::Snapshot));
+        let is_quick = has_cycle || seen.keys().any(|signature| signature.kind == Kind::Hang);
+        let whole = match replayer.options().whole {
+            Options::EVERY_BYTE => Options::EVERY_BYTE,
+            // A leak shows only in pages that have been touched.
+            _ if self.account.is_for_speed() && !has_cycle => SPARSE_BYTES,
+            _ if trace.header.seed % 8 == 7 => THOROUGH_BYTES,
+            _ => LIGHT_BYTES,
+        };
+        let deadline = (trace.events.len() >= LONG_EVENTS).then(|| Instant::now() + LONG_RUN_TIME);
+        let only_judges = !self.account.has_coverage();
+        let mut options =
+            Options { exploration, whole, is_quick, deadline, only_judges, ..replayer.options().ignoring(ignored) };
+        // A bounded heap is often full, and it takes further runs to tell that from a null without a cause.
+        if self.is_bounded && !trace.header.seed.is_multiple_of(8) {
+            options.ignored.push(Kind::NullWithoutCause.into());
+        }
+        options
+    }
+
+    fn count(&mut self, trace: &Trace, run: &Observed) {
+        let verdict = &run.verdict;
+        // An incomplete run has checked its calls all the same.
+        if verdict.status.exit_code() == 3 && verdict.status != Status::Incomplete {
+            self.counts.inconclusive += 1;
+            return self.trouble.clone_from(&verdict.reason);
+        }
+        self.counts.traces += u64::from(run.served > 0 || verdict.finding.is_some());
+        self.counts.calls += verdict.calls + run.repeated_calls;
+        self.counts.reset_traces += u64::from(run.was_reset);
+        self.counts.faults_fired += verdict.faults_fired;
+        self.counts.threaded_traces += u64::from(is_threaded(trace));
+        self.counts.controlled_traces += u64::from(trace.header.concurrency == Concurrency::Controlled);
+    }
+
+    /// Tells the session of the run's finding, unless that has had enough samples of it.
+    fn pass_on(&mut self, side: usize, trace: &Trace, run: &Observed) -> anyhow::Result<()> {
+        let Some(finding) = &run.verdict.finding else { return Ok(()) };
+        let Side { seen, ignored, .. } = &mut self.sides[side];
+        let calls = finding.event.unwrap_or(0);
+        let occurred = seen.entry(finding.signature.clone()).or_insert(Occurrences { times: 0, fewest_calls: calls });
+        let (is_guess, is_new) = (finding.kind == Kind::Leak, occurred.wants_sample(finding));
+        occurred.times += 1;
+        occurred.fewest_calls = occurred.fewest_calls.min(calls);
+        let (signature, ignored_in_run) = (finding.signature.clone(), ignored.clone());
+        if finding.kind.leaves_heap_usable() && !is_guess && occurred.times == 8 {
+            ignored.push(finding.signature.clone());
+        }
+        if is_new {
+            let note = |trace| Note::Failure { side, signature, ignored: ignored_in_run, trace };
+            self.submit(&run.scheduled(trace), note)?;
+        }
+        Ok(())
+    }
+
+    pub fn submit(&mut self, trace: &Trace, note: impl FnOnce(PathBuf) -> Note) -> anyhow::Result<()> {
+        self.notes += 1;
+        let path = self.scratch.join(format!("{}-{}.lmat", std::process::id(), self.notes));
+        trace.save(&path)?;
+        self.tell(&note(path))
+    }
+
+    fn tell(&self, note: &Note) -> anyhow::Result<()> {
+        if let Some(session) = &self.session {
+            session.send(&serde_json::to_vec(note)?).context("the session is gone")?;
+        }
+        Ok(())
+    }
+}
+
+fn is_threaded(trace: &Trace) -> bool {
+    trace.events.iter().any(|event| event.thread != 0)
+}
