@@ -130,7 +130,7 @@ impl Class {
             Class::LargeHeaps => 4,
             Class::Releases => 10,
             Class::Aged => 7,
-            Class::BriefAged => 22,
+            Class::BriefAged => 26,
             Class::AgedThreads if is_controlled => 5,
             Class::AgedThreads => 16,
         }
@@ -209,6 +209,10 @@ impl Account {
     /// Whether such traces are after bugs that light checks find as well as thorough ones.
     pub fn is_for_speed(self) -> bool {
         matches!(self.0, Class::PlainLong | Class::Contention) || self.is_aged() && matches!(self.1, Cost::Low)
+    }
+
+    pub fn is_cheapest(self) -> bool {
+        matches!(self, Self(Class::BriefAged, Cost::Low))
     }
 
     pub fn has_coverage(self) -> bool {

@@ -12,7 +12,7 @@ use lma_replayer::{Candidate, Exploration, Finding, Kind, Observed, Options, Rea
 use lmatrace::{Concurrency, Op, Trace};
 
 use crate::aged::AgedHeap;
-use crate::balance::{Account, Cost, LONG_EVENTS};
+use crate::balance::{Account, LONG_EVENTS};
 use crate::config::Config;
 use crate::confirm::{LIGHT_BYTES, is_racy};
 use crate::note::{Counts, Note};
@@ -60,7 +60,7 @@ pub struct Runner {
     pub account: Account,
     sides: Vec<Side>,
     is_bounded: bool,
-    /// By how their threads run, whether they have any, and whether their traces are cheap. A heap's purges take longer
+    /// By how their threads run, whether they have any, and whether their traces are the cheapest. A heap's purges take longer
     /// the more of its pages have been used.
     aged_heaps: HashMap<(Concurrency, bool, bool), AgedHeap>,
     scratch: PathBuf,
@@ -132,7 +132,7 @@ impl Runner {
 
     /// Runs the trace on the first candidate, on a heap that others have used.
     pub fn continue_with(&mut self, trace: &Trace, rng: &mut Rng) -> anyhow::Result<Observed> {
-        let key = (trace.header.concurrency, is_threaded(trace), matches!(self.account.1, Cost::Low));
+        let key = (trace.header.concurrency, is_threaded(trace), self.account.is_cheapest());
         if let Some(mut old) =
             self.aged_heaps.extract_if(|_, it| it.history().header.env != trace.header.env).next().map(|it| it.1)
         {
