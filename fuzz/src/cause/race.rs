@@ -36,10 +36,8 @@ impl Place {
         let trace = Some(&experiments.failure.trace).filter(|trace| lma_minimizer::race::is_preempted(trace))?;
         let options = Options { exploration: Some(Exploration::LogAllPoints), ..experiments.options() };
         let run = experiments.observe(trace, &options)?;
-        let pauses: HashMap<_, _> =
-            run.turns.iter().filter_map(|turn| Some((turn.event, turn.preempted_at?))).collect();
         let mut place = Self::default();
-        for (&event, &pause) in pauses.iter().filter(|_| pauses.len() <= MOST_PREEMPTIONS) {
+        for &(event, pause) in run.preemptions.iter().filter(|_| run.preemptions.len() <= MOST_PREEMPTIONS) {
             place.add(&run.accesses, event, pause);
         }
         (!place.own.is_empty()).then_some(place)
