@@ -21,6 +21,8 @@ static void look_at(const struct record *record)
 #endif
 }
 
+static int is_odd(size_t size) { return size % 2; }
+
 void *it_malloc(size_t size)
 {
     struct timespec now;
@@ -37,7 +39,7 @@ void *it_malloc(size_t size)
         return NULL;
     if (now.tv_nsec % 2)
         seen++;
-    if (local.size % 2)
+    if (is_odd(local.size))
         seen++;
     *kept = local;
     look_at(kept);

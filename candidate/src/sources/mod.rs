@@ -188,6 +188,12 @@ impl Sources {
             (Error::BadInput(text), Variant::Sanitized(Tool::Tsan)) if self.is_crate() => Error::Blocked(format!(
                 "tsan cannot be used: a crate needs a toolchain that links with rust-lld; {text}"
             )),
+            (Error::BadInput(text), Variant::Sanitized(Tool::Msan)) if text.contains("MemorySanitizerPass") => {
+                let remedy = "name a newer one in $CLANG, or build with -fno-exceptions";
+                Error::Blocked(format!(
+                    "msan cannot be used: Clang has crashed, as 14 does on C++ exceptions; {remedy}"
+                ))
+            }
             (Error::BadInput(text), Variant::Sanitized(Tool::Msan)) => {
                 Error::Blocked(format!("msan cannot be used: it needs Clang 14 or later, with which {text}"))
             }

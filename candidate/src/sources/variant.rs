@@ -45,7 +45,8 @@ impl Variant {
             // An optimiser may put any value in the place of an uninitialised one, and leave nothing to report.
             Variant::Sanitized(Tool::Msan) => &[
                 "-fsanitize=kernel-memory",
-                "-fsanitize-memory-param-retval",
+                "-mllvm",
+                "-msan-eager-checks",
                 "-fno-discard-value-names",
                 "-fno-lto",
                 "-O0",
