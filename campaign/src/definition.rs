@@ -147,7 +147,7 @@ impl Campaign {
     }
 
     /// What a pass takes, beside that no case finds a fault. `None` if that is all.
-    pub(crate) fn gate(&self, has_earlier_build: bool, is_collector: bool) -> Option<String> {
+    pub(crate) fn gate(&self, has_earlier_build: bool) -> Option<String> {
         let coverage = self.coverage.filter(|least| *least != Thresholds::default()).map(|least| {
             let Thresholds { lines, functions, branches } = least;
             let excluded = self.exclusions.len();
@@ -157,12 +157,11 @@ impl Campaign {
         let traces = self.fuzz.as_ref().map(|it| it.min_traces).filter(|&least| least > lma_fuzz::minimum::TRACES);
         let score = self.mutation.as_ref().map(|it| it.min_score).filter(|&least| least > 0.0);
         let Tolerance { slower, larger } = self.against;
-        let larger = if is_collector { String::new() } else { format!(" and {larger}% larger") };
         let demands = [
             coverage,
             traces.map(|least| format!("at least {least} traces in each search")),
             score.map(|least| format!("at least {least}% of the mutants killed")),
-            has_earlier_build.then(|| format!("at most {slower}% slower{larger} than the earlier build")),
+            has_earlier_build.then(|| format!("at most {slower}% slower and {larger}% larger than the earlier build")),
         ];
         let demands = demands.into_iter().flatten().collect::<Vec<_>>().join("; ");
         let rest = if has_earlier_build { "" } else { ". Speed and memory are judged only with --against" };

@@ -88,8 +88,7 @@ pub enum Target {
 
 impl Plan {
     pub(crate) fn gate(&self) -> Option<String> {
-        let has = |work| self.cases.iter().any(|case| case.work == work);
-        self.campaign.gate(has(Work::Against), has(Work::Probe(Probe::Collector)))
+        self.campaign.gate(self.cases.iter().any(|case| case.work == Work::Against))
     }
 }
 
@@ -223,8 +222,9 @@ impl Draft {
 
     /// `contract` is what both builds promise.
     fn add_gate(&mut self, contract: &Contract) {
-        if let Some(promises) = &contract.collector {
-            return self.add_traces("performance/against", Work::Against, graphs::timed(promises));
+        if contract.collector.is_some() {
+            let reason = "a collector is timed by the clock, so a busy machine could fail an identical build";
+            return self.add("performance/against", unsupported(reason));
         }
         for workload in &lma_analysis::bench::BUILT_IN {
             if workload.is_about_threads && !(contract.threads && contract.remote_free) {

@@ -14,6 +14,8 @@ const FEW_THREADS: isize = 16;
 const CONTROLLED_EVENTS: usize = 300;
 /// A longer trace could take minutes on an allocator that walks its lists.
 const MOST_EVENTS: usize = 10_000;
+const ALONE: &str = "unloading with no other thread";
+const BESIDE_THREADS: &str = "unloading while other threads live on";
 
 /// It is shown as the id of its case.
 #[derive(Clone, Copy, Debug, PartialEq, Display, EnumIter, Serialize, Deserialize)]
@@ -72,8 +74,9 @@ impl Topic {
         })
     }
 
-    /// What its case has to try: each further function, each value of each option, or else one thing without a name.
-    pub fn subjects(self, Candidate { description, interface, vary, .. }: &Candidate) -> Vec<String> {
+    /// What its case has to try, such as each further function or each value of each option. Most have only one
+    /// subject, which needs no name.
+    pub fn subjects(self, Candidate { description, interface, vary, contract, .. }: &Candidate) -> Vec<String> {
         match self {
             Self::Functions => {
                 let named = description.iter().filter(|it| it.does.verb().is_some() && it.does != Does::Init);
@@ -82,6 +85,9 @@ impl Topic {
             }
             Self::Options => {
                 vary.iter().flat_map(|(name, values)| values.iter().map(move |it| setting(name, it))).collect()
+            }
+            Self::Unload => {
+                [ALONE].into_iter().chain(contract.threads.then_some(BESIDE_THREADS)).map(Into::into).collect()
             }
             _ => vec![String::new()],
         }
@@ -92,6 +98,8 @@ impl Topic {
         let is_there = match self {
             Self::ReturnsMemory => release::is_asked_for(trace.ops()),
             _ if trace.events.len() > MOST_EVENTS || trace.calls() == 0 => false,
+            // A fault that does not fire would leave it without a verdict, and a cycle is repeated for seconds.
+            _ if trace.ops().any(|op| op.injects() || op == Op::Snapshot && self != Self::ThreadWaves) => false,
             Self::Functions => {
                 let calls =
                     trace.ops().filter_map(|op| if let Op::Call(call) = op { Some(call.function) } else { None });
@@ -107,7 +115,13 @@ impl Topic {
                     running > FEW_THREADS
                 })
             }
-            Self::Unload => trace.ops().any(|op| op == Op::Unload),
+            Self::Unload => {
+                let Some(at) = trace.ops().position(|op| op == Op::Unload) else { return Vec::new() };
+                let (before, after) = trace.events.split_at(at);
+                let has_called = |thread| before.iter().any(|it| it.thread == thread && it.op.is_call());
+                let is_outlived = after.iter().any(|it| it.op == Op::Detach && has_called(it.thread));
+                return vec![if is_outlived { BESIDE_THREADS } else { ALONE }.into()];
+            }
             Self::LargeHeap => trace.checked().flatten().any(|checked| checked.live_bytes > u32::MAX.into()),
             Self::WeakMemory | Self::Concurrent => {
                 trace.header.concurrency == Concurrency::Controlled && trace.events.len() <= CONTROLLED_EVENTS

@@ -28,10 +28,10 @@ fn each_described_function_is_called_and_each_option_is_set() {
 fn a_broken_promise_about_its_life_fails_that_case() {
     let lab = Lab::new();
     let contract =
-        "[contract]\nreturns_memory_within = '200ms'\nthreads = false\nsurvives_refusal = false\nmax_size = 999999";
-    lab.manifest("it.toml", "long_lived.c", "never_purges", &format!("prefix = 'life_'\n{contract}"));
+        "[contract]\nunload = true\nreclaims = false\nsurvives_refusal = false\nmax_size = 200\nmax_align = 16";
+    lab.manifest("it.toml", "long_lived.c", "keeps_key", &format!("prefix = 'life_'\n{contract}"));
     let report = run(&lab, BRIEF).expect(1, "FAIL");
-    assert_eq!(report.case("lifecycle/returns-memory")["reason"], "memory_kept");
+    assert_eq!(report.case("lifecycle/unload")["reason"], "crash:SIGSEGV:after_unload");
 }
 
 #[test]

@@ -104,8 +104,7 @@ pub fn side_by_side(
 
     // Memory comes first, so that it also brings the libraries into the page cache.
     let (mut footprints, mut sizes) = (Vec::new(), [None; 2]);
-    // A collector's worker also holds the model of its graph, so its resident memory would mislead.
-    while footprints.len() < MEMORY_PASSES.1 && !workload.is_collector {
+    while footprints.len() < MEMORY_PASSES.1 {
         footprints.push(benchmark.memory(open()?, extent::following(workload.largest_process(), Duration::ZERO))?);
         if let Some(outcome) = obstacle(&benchmark) {
             return Ok(outcome);

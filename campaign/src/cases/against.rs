@@ -53,7 +53,7 @@ fn judge(figures: SideBySide, tolerance: Tolerance, checked: Verdict) -> CaseRes
         (Status::Fail, Some(faults.join("; ")))
     } else if tolerance.is_too_noisy(figures.time_ratio) {
         (Status::Incomplete, Some("the machine is too noisy to tell".into()))
-    } else if figures.peak_rss_bytes.is_none() && checked.collector.is_none() {
+    } else if figures.peak_rss_bytes.is_none() {
         (Status::Incomplete, Some("the kernel does not tell the resident memory".into()))
     } else {
         (Status::Pass, None)
