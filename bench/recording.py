@@ -107,13 +107,20 @@ def print_head(*columns: str) -> None:
     print_row(["---"] * len(columns))
 
 
-def main() -> None:
+def parse_arguments(description: str | None) -> argparse.Namespace:
+    """`only` has the names of the workloads to run."""
     known = list(workloads(Path()))
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--lma-lab", type=Path, default=BENCH.parent / "target/release/lma-lab")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", action="append", choices=known, help="a workload to run; all by default")
     args = parser.parse_args()
+    args.only = args.only or known
+    return args
+
+
+def main() -> None:
+    args = parse_arguments(__doc__)
     if missing := [str(tool) for tool in [args.lma_lab, *TOOLS] if not shutil.which(tool)]:
         sys.exit(f"not found: {', '.join(missing)}")
 
@@ -122,7 +129,7 @@ def main() -> None:
         pipeline = scratch / "pipeline"
         subprocess.run(["cc", "-O2", "-pthread", INPUTS / "pipeline.c", "-o", pipeline], check=True)
         print_head(*COLUMNS)
-        for name in args.only or known:
+        for name in args.only:
             print_row([name, *measure(workloads(pipeline)[name], args.lma_lab.resolve(), args.rounds, scratch)])
 
 

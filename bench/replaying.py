@@ -4,14 +4,13 @@
 Needs a release build of lma-lab, cc, g++ and sqlite3. Prints a Markdown table.
 """
 
-import argparse
 import statistics
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from comparing import ask, record, run
-from recording import BENCH, Workload, print_head, print_row, workloads
+from recording import Workload, parse_arguments, print_head, print_row, workloads
 
 
 def time_beside_program(lma_lab: Path, name: str, workload: Workload, rounds: int, trace: Path) -> None:
@@ -25,19 +24,14 @@ def time_beside_program(lma_lab: Path, name: str, workload: Workload, rounds: in
 
 
 def main() -> None:
-    known = list(workloads(Path()))
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lma-lab", type=Path, default=BENCH.parent / "target/release/lma-lab")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", action="append", choices=known, help="a workload to run; all by default")
-    args = parser.parse_args()
+    args = parse_arguments(__doc__)
     lma_lab = args.lma_lab.resolve()
 
     print_head("workload", "the program", "`info` over it", "checked `replay` over it", "timed: empty over glibc")
     with tempfile.TemporaryDirectory() as directory:
         pipeline, trace = Path(directory, "pipeline"), Path(directory, "trace.lmat")
         run(["cc", "-O2", "-pthread", "pipeline.c", "-o", pipeline])
-        for name in args.only or known:
+        for name in args.only:
             time_beside_program(lma_lab, name, workloads(pipeline)[name], args.rounds, trace)
 
 
