@@ -76,13 +76,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let report = report.transpose()?;
 
     let (bar, is_cancelled) = (terminal::progress(0, ""), terminal::cancellation()?);
-    let progress = |name: &str, runs: usize| {
-        bar.inc(u64::from(bar.length() != Some(0)));
-        bar.set_length(runs as u64);
-        bar.set_message(format!("{name:20}"));
+    let shown = bar.clone();
+    let progress = move |name: &str, runs: usize| {
+        shown.inc(u64::from(shown.length() != Some(0)));
+        shown.set_length(runs as u64);
+        shown.set_message(format!("{name:20}"));
     };
-    let mut bench = lma_analysis::bench::bench(&plan(&args), &entries, &progress, &|| is_cancelled.load(Relaxed))?;
-    drop(bar);
+    let bench = lma_analysis::bench::bench(plan(&args), entries, progress, &|| is_cancelled.load(Relaxed));
+    bar.finish_and_clear();
+    let mut bench = bench?;
     bench.workloads.iter_mut().for_each(|run| run.comparison.withhold(secrets::is_secret, secrets::WITHHELD));
 
     let saved =

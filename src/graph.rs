@@ -40,8 +40,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     terminal::check_trace_output(&inputs.collect::<Vec<_>>(), &args.output)?;
     let contract = candidates.into_iter().map(|it| it.contract).reduce(lma_replayer::Contract::common_with);
     let promises = contract.and_then(|it| it.collector).context("each candidate must be a garbage collector")?;
+    let spinner = terminal::spinner().with_message("building the graph");
     let trace = lma_fuzz::workload(&promises, args.shape, args.size as usize, args.seed);
     trace.save(&args.output).with_context(|| terminal::about(&args.output))?;
+    drop(spinner);
     if args.json {
         terminal::print_json(&serde_json::json!({ "calls": trace.calls(), "trace": args.output.to_string_lossy() }))?;
     } else {

@@ -147,6 +147,11 @@ fn run(Cli { command, verbose }: Cli) -> anyhow::Result<ExitCode> {
         // Reporting that standard error cannot be written would panic.
         log.with_writer(std::io::stderr).log_internal_errors(false).init();
     }
+    if let Command::Import(_) | Command::Export(_) | Command::Slice(_) | Command::Convert(_) | Command::Graph(_) =
+        command
+    {
+        terminal::end_at_signal(|| true)?;
+    }
     match command {
         Command::Explain(args) => explain::run(args),
         Command::Compare(args) => compare::run(args),

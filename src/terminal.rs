@@ -15,7 +15,7 @@ use anyhow::{Context, bail, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 use lma_analysis::Table;
-use lmatrace::{Ending, Form, Reader, Summary, Trace};
+use lmatrace::{Ending, Form, Output, Reader, Summary, Trace};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use strum::VariantNames;
 
@@ -44,13 +44,19 @@ pub fn cancellation() -> io::Result<Arc<AtomicBool>> {
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, flag.clone())?;
     }
+    let mut first = None;
+    end_at_signal(move || first.get_or_insert_with(Instant::now).elapsed() > ECHO).map(|()| flag)
+}
+
+/// Lets Ctrl-C or SIGTERM end the command as usual if it `is_due`, but leaves no half-written output behind.
+pub fn end_at_signal(mut is_due: impl FnMut() -> bool + Send + 'static) -> io::Result<()> {
     let mut signals = signal_hook::iterator::Signals::new([SIGINT, SIGTERM])?;
-    std::thread::Builder::new().spawn(move || {
-        let mut first = None;
-        let insistent = signals.forever().find(|_| first.get_or_insert_with(Instant::now).elapsed() > ECHO);
-        insistent.map(signal_hook::low_level::emulate_default_handler)
-    })?;
-    Ok(flag)
+    let wait = move || {
+        let signal = signals.forever().find(|_| is_due());
+        Output::discard_all();
+        signal.map(signal_hook::low_level::emulate_default_handler)
+    };
+    std::thread::Builder::new().spawn(wait).map(drop)
 }
 
 /// Reads a whole trace into memory.

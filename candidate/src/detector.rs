@@ -90,6 +90,8 @@ impl Detector {
                 // No library has this name, so only the C library's malloc is replaced.
                 "--soname-synonyms=somalloc=none",
                 "--fair-sched=yes",
+                // It would leave its pipes in /tmp whenever a worker is killed.
+                "--vgdb=no",
             ]);
             valgrind
                 .arg(format!("--error-exitcode={EXIT_CODE}"))

@@ -4,8 +4,12 @@ use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use tempfile::TempPath;
+
+/// The temporary files that may still be there.
+static PENDING: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 
 /// Written beside its target and renamed by [`Output::commit`], so that a failed command leaves the old file whole.
 pub struct Output {
@@ -25,9 +29,18 @@ impl Output {
         // Probed first, since tempfile's own error would name the temporary file.
         fs::metadata(directory)?;
         let permissions = existing.map_or(Permissions::from_mode(0o666), |metadata| metadata.permissions());
+        // Locked before the file is made, so that `discard_all` cannot miss it.
+        let mut all = PENDING.lock().unwrap_or_else(PoisonError::into_inner);
         let temporary = tempfile::Builder::new().prefix(".lma-lab-").permissions(permissions).tempfile_in(directory)?;
         let (file, temporary) = temporary.into_parts();
+        all.retain(|path| path.exists());
+        all.push(temporary.to_path_buf());
         Ok(Self { file, pending: Some((temporary, target)) })
+    }
+
+    /// Removes what has not been committed. It is for a process that is about to end by a signal, and so drops nothing.
+    pub fn discard_all() {
+        PENDING.lock().unwrap_or_else(PoisonError::into_inner).iter().for_each(|path| _ = fs::remove_file(path));
     }
 
     /// Puts the file in its place. Writing can go on afterwards.

@@ -8,7 +8,9 @@ mod result;
 mod tables;
 mod workloads;
 
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use lma_replayer::measure::{Arrivals, Benchmark};
@@ -23,6 +25,8 @@ pub use workloads::{BUILT_IN, BuiltIn, MIXED_CALLS, SMALL_CHURN};
 
 /// One stall of the machine would decide the tail of a single pass.
 const ARRIVAL_PASSES: usize = 3;
+/// How often the wait for a run asks whether to stop.
+const TICK: Duration = Duration::from_millis(20);
 
 pub struct Plan {
     pub workloads: Vec<BuiltIn>,
@@ -42,29 +46,58 @@ enum Source<'a> {
 
 /// `progress` hears the name of each run and how many there are. A run during which `is_stopped` turns true is dropped.
 pub fn bench(
+    plan: Plan,
+    entries: Vec<Entry>,
+    progress: impl Fn(&str, usize) + Send + 'static,
+    is_stopped: &dyn Fn() -> bool,
+) -> Result<Bench, Error> {
+    let planned = plan.traces.len() + plan.workloads.len() * plan.threads.len();
+    let (sender, finished) = mpsc::channel();
+    // On another thread, so that a stop need not wait for a run. That thread's workers end with this process.
+    let work = std::thread::spawn(move || measure(&plan, &entries, &progress, &sender));
+    let mut runs = Vec::new();
+    while !is_stopped() {
+        match finished.recv_timeout(TICK) {
+            Ok(run) => runs.push(run),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => {
+                work.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+                break;
+            }
+        }
+    }
+    Ok(Bench::new(runs.len() < planned, runs, processors()))
+}
+
+fn processors() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+fn measure(
     plan: &Plan,
     entries: &[Entry],
     progress: &dyn Fn(&str, usize),
-    is_stopped: &dyn Fn() -> bool,
-) -> Result<Bench, Error> {
+    finished: &Sender<Run>,
+) -> Result<(), Error> {
     let built_in =
         plan.workloads.iter().flat_map(|&it| plan.threads.iter().map(move |&count| Source::BuiltIn(it, count)));
     let sources: Vec<_> = plan.traces.iter().map(|path| Source::File(path)).chain(built_in).collect();
-    let processors = std::thread::available_parallelism().map_or(1, usize::from);
-    let (start, mut runs) = (Instant::now(), Vec::new());
-    for source in &sources {
-        let scratch = tempfile::NamedTempFile::new().map_err(lmatrace::Error::from)?;
+    let start = Instant::now();
+    for (done, source) in sources.iter().enumerate() {
+        // It has no name, so that a stop leaves nothing behind.
+        let scratch = tempfile::tempfile().map_err(lmatrace::Error::from)?;
+        let scratch_path = PathBuf::from(format!("/proc/self/fd/{}", scratch.as_raw_fd()));
         let (name, about, trace) = match *source {
             Source::BuiltIn(workload, threads) => {
                 let trace = workload.trace(&Contract::default(), threads);
                 workloads::write_with_times(&trace, &scratch).map_err(lmatrace::Error::from)?;
-                (workload.name.into(), Some(workload.about), scratch.path())
+                (workload.name.into(), Some(workload.about), scratch_path.as_path())
             }
             Source::File(path) => (path.to_string_lossy().into_owned(), None, path),
         };
         progress(&name, sources.len());
         // The passes that are not timed rounds take about as long again.
-        let patience = plan.time.saturating_sub(start.elapsed()) / (sources.len() - runs.len()) as u32 / 2;
+        let patience = plan.time.saturating_sub(start.elapsed()) / (sources.len() - done) as u32 / 2;
         let settings = Settings {
             options: plan.options.clone(),
             touches: true,
@@ -81,13 +114,12 @@ pub fn bench(
             }
             Source::File(_) => 1,
         };
-        let figures = further_figures(trace, &comparison, plan, threads.min(processors))?;
-        if is_stopped() {
+        let figures = further_figures(trace, &comparison, plan, threads.min(processors()))?;
+        if finished.send(Run { name, about, threads, comparison, figures }).is_err() {
             break;
         }
-        runs.push(Run { name, about, threads, comparison, figures });
     }
-    Ok(Bench::new(runs.len() < sources.len(), runs, processors))
+    Ok(())
 }
 
 /// For each of the comparison's allocators. `parallel` threads can run at once.

@@ -193,7 +193,7 @@ impl Tuning {
             let figures = [goal.in_replay(before)?, goal.in_replay(after)?];
             Some(format!("In the replay, the allocator's {}.", change(&goal.to_string(), figures, unit, is_apart)))
         };
-        let against = format!("It is held against {}.", self.label(from));
+        let against = format!("These figures compare it with {}.", self.label(from));
         let lines = [Some(against), real, replayed(Goal::Memory, bytes), replayed(Goal::Time, seconds)];
         lines.into_iter().flatten().collect()
     }
