@@ -15,6 +15,38 @@ fn verbs(lab: &Lab) -> Vec<String> {
 }
 
 #[test]
+fn ctrl_c_leaves_no_half_written_output() {
+    use std::io::Write;
+    let lab = Lab::new();
+    let mut child = lab.command("convert /dev/stdin -o out.lmat").stdin(std::process::Stdio::piped()).spawn().unwrap();
+    let (mut input, files) = (child.stdin.take().unwrap(), || lab.path("").read_dir().unwrap().count());
+    input.write_all(b"LMA-TRACE/1\n").unwrap();
+    while files() == 0 {
+        input.write_all(b"free null\n").unwrap();
+    }
+    rustix::process::kill_process(rustix::process::Pid::from_child(&child), rustix::process::Signal::INT).unwrap();
+    assert_eq!((child.wait().unwrap().code(), files()), (None, 0));
+}
+
+#[test]
+fn the_examples_of_the_walk_throughs_give_what_the_page_says() {
+    let (lab, examples) = (Lab::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/docs/examples"));
+    let mut compiler = Command::new("cc");
+    compiler.args(["-g", &format!("{examples}/service.c"), "-o", "service"]).current_dir(lab.path(""));
+    assert!(compiler.status().unwrap().success());
+    let answer = lab.run("explain --json -- ./service").json();
+    assert!(
+        answer["cause"] == "fragmentation" && answer["culprit"]["frames"][0]["function"] == "take_note",
+        "{answer}"
+    );
+
+    std::fs::copy(format!("{examples}/heap/heap.c"), lab.path("heap.c")).unwrap();
+    assert_eq!(lab.run("init").code, 0);
+    let found = lab.run("fuzz -a lma-lab.toml --max-findings 1 --time 10m --jobs 1 --json").json();
+    assert_eq!(found["findings"][0]["signature"], "impossible_size:calloc");
+}
+
+#[test]
 fn bash_completes_commands_options_and_values() {
     let lab = Lab::new();
     lab.write("script", lab.run("completions bash").stdout);
