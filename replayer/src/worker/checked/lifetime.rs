@@ -21,7 +21,7 @@ impl Interpreter<'_> {
             self.check(cell);
             Block::take(cell);
         }
-        self.in_call(|| unloading::unload(&self.checker.candidate))
+        self.in_call(|| unloading::unload(self.checker.candidate))
             .unwrap_or_else(|cause| worker::conclude(&Report::Unsupported(cause)));
     }
 }
