@@ -20,6 +20,7 @@ const CASES: &[(&str, &str, &str, u64)] = &[
     ("scribbles", "alloc o1 size=8; write o1 pattern=55; alloc o2 size=8; checkpoint; maintain", "corruption", 4),
     ("scribbles", "alloc o1 size=8; alloc o2 size=8; maintain", "corruption", 3),
     ("dirty_calloc", "calloc o1 size=48; free o1; calloc o2 count=3 size=16", "calloc_not_zero", 3),
+    ("one_dirty_byte", "calloc o1 size=5000000", "calloc_not_zero", 1),
     ("short_copy", "alloc o1 size=32; realloc o1 size=64", "realloc_lost_contents", 2),
     ("short_copy", "alloc o1 size=64; realloc o1 size=31", "realloc_lost_contents", 2),
     ("short_copy", "alloc o1 size=50000000; realloc o1 size=60000000", "realloc_lost_contents", 2),

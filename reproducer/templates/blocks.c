@@ -70,7 +70,7 @@ static int is_intact_everywhere(void) {
 }
 //: is_zero
 static int is_zero(const char *block, size_t size) {
-    for (size_t at = 0; block && at < size; at = NEXT(at, size))
+    for (size_t at = 0; block && at < size; at++)
         if (block[at])
             return 0;
     return 1;

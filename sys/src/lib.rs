@@ -9,6 +9,7 @@ mod maps;
 mod processor;
 mod prototype;
 mod region;
+mod resident;
 pub mod snapshot;
 mod symbols;
 
@@ -19,6 +20,7 @@ pub use maps::{mappings, measured_mappings};
 pub use processor::{prefetch, ticks, walk_stack};
 pub use prototype::{Base, Prototype, Variable};
 pub use region::Region;
+pub use resident::resident_parts;
 pub use symbols::{SourceFrame, Symbols, demangle};
 
 pub const PAGE: usize = 4096;

@@ -154,6 +154,10 @@ void *dut_calloc(size_t count, size_t size)
     if (__builtin_mul_overflow(count, size, &total) && !has("product_wraps"))
         return NULL;
     void *block = take(total, 16);
+    if (block && total > 2 && has("one_dirty_byte")) {
+        ((char *)memset(block, 0, total))[total / 3] = 1;
+        return block;
+    }
     return block && !has("dirty_calloc") ? memset(block, 0, total) : block;
 }
 

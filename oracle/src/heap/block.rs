@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use lma_candidate::Traits;
-use lma_sys::PAGE;
+use lma_sys::{PAGE, resident_parts};
 use lmatrace::{HeapId, ObjectId, Pattern};
 
 use crate::payload::{self, Difference, Payload};
@@ -13,6 +13,8 @@ use crate::{Finding, Kind};
 
 /// Overlap is looked for in this much of a block, since the model's cost grows with the size.
 const MOST_CLAIMED: usize = 1 << 36;
+/// Of a zeroed block, so much is searched for pages that are in memory.
+const MOST_SEARCHED: usize = 1 << 30;
 /// This many bytes take a few milliseconds to write or to compare.
 const PIECE: usize = 1 << 22;
 /// Of the usable bytes behind a large request, this many at each end hold contents.
@@ -144,6 +146,25 @@ impl Block {
             // SAFETY: as in `fill`.
             let bytes = unsafe { std::slice::from_raw_parts((self.address + part.start) as *const u8, length) };
             self.payload.compare(bytes, part.start)
+        })
+    }
+
+    /// Looks for a byte that is not zero. What earlier blocks left behind rarely lies at this one's samples, but it can only
+    /// be in pages that are in memory, so those are read in full.
+    #[inline(always)]
+    pub fn not_zero(&self, depth: Depth<'_>) -> Option<Difference> {
+        let sampled = Self { payload: Payload::ZEROS, ..*self }.compare(depth, self.size);
+        if sampled.is_none() && self.size > depth.whole { self.not_zero_in_resident_pages(depth) } else { sampled }
+    }
+
+    #[inline(never)]
+    fn not_zero_in_resident_pages(&self, depth: Depth<'_>) -> Option<Difference> {
+        resident_parts(self.address + depth.whole..self.address + self.size.min(MOST_SEARCHED)).find_map(|part| {
+            depth.progress.fetch_add(1, Relaxed);
+            // SAFETY: as in `fill`.
+            let bytes = unsafe { std::slice::from_raw_parts(part.start as *const u8, part.len()) };
+            let index = (*bytes != [0; PAGE][..bytes.len()]).then(|| bytes.iter().position(|&byte| byte != 0))??;
+            Some(Difference { offset: part.start - self.address + index, expected: 0, seen: bytes[index] })
         })
     }
 

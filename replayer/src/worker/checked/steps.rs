@@ -343,8 +343,10 @@ impl<'a> Interpreter<'a> {
     #[inline(always)]
     pub(super) fn create_with(&mut self, step: Step, request: Request, named: Option<Named<'_>>) {
         let Some(block) = self.obtain(request, None, named) else { return self.refused(step) };
-        if named.map_or(request.role == Role::Calloc, |named| named.function.zeroes) {
-            self.expect_contents(&Block { payload: Payload::ZEROS, ..block }, block.size, Kind::CallocNotZero);
+        if named.map_or(request.role == Role::Calloc, |named| named.function.zeroes)
+            && let Some(byte) = block.not_zero(self.depth)
+        {
+            self.report(block.changed(Kind::CallocNotZero, byte, block.size));
         }
         self.fill(&block);
         if step.failed && self.view.steps[self.index].action != Action::Realloc {
