@@ -1,4 +1,4 @@
-//! Short traces in which three threads allocate and free blocks of one size.
+//! Short traces in which three threads allocate and free blocks, mostly of one size.
 //!
 //! A race that takes several preemptions needs thousands of schedules, so the trace must be cheap. A thread's cache holds
 //! few large blocks, so with those even a few calls reach the shared heap.
@@ -82,7 +82,7 @@ struct Thread {
     is_draining: bool,
 }
 
-/// Generates one trace. No request in it is larger than twice the size that the caller passes.
+/// Generates one trace. No request in it is larger than twice a size that the caller passes.
 pub struct Contention {
     trace: Trace,
     allowed: Features,
@@ -104,7 +104,7 @@ impl Contention {
         let pace =
             Pace { events: rng.usize(60..=140), most_live: rng.usize(4..=10), burst: rng.usize(1..=10), rarity: 24 };
         let features = self.allowed.some(u8::from(rng.bool()), rng);
-        self.round(size, features, &pace, rng);
+        self.round([size; THREADS], features, &pace, rng);
         self.trace.repair();
         self.trace
     }
@@ -115,7 +115,12 @@ impl Contention {
         for &size in sizes {
             let pace =
                 Pace { events: rng.usize(5..=20), most_live: rng.usize(1..=3), burst: rng.usize(1..=4), rarity: 4 };
-            self.round(size, self.allowed.some(2, rng), &pace, rng);
+            // Blocks of different sizes meet only further down, where pages and mappings are handed out.
+            let mut own_sizes = [size; THREADS];
+            if rng.u8(..4) == 0 {
+                own_sizes[rng.usize(..THREADS)] = sizes[rng.usize(..sizes.len())];
+            }
+            self.round(own_sizes, self.allowed.some(2, rng), &pace, rng);
             let trims = self.allowed.maintenance && rng.bool();
             for index in (0..THREADS).rev() {
                 let Thread { thread, blocks, .. } = &mut self.threads[index];
@@ -130,15 +135,15 @@ impl Contention {
         self.trace
     }
 
-    fn round(&mut self, size: u64, features: Features, pace: &Pace, rng: &mut Rng) {
+    fn round(&mut self, sizes: [u64; THREADS], features: Features, pace: &Pace, rng: &mut Rng) {
         let end = self.trace.events.len() + pace.events;
-        let touches = |is_wanted| is_wanted && size <= MOST_TOUCHED_BYTES;
+        let touches = |is_wanted| is_wanted && sizes.iter().all(|&size| size <= MOST_TOUCHED_BYTES);
         let features =
             Features { reallocs: touches(features.reallocs), callocs: touches(features.callocs), ..features };
         while self.trace.events.len() < end {
             let (index, burst) = (rng.usize(..THREADS), rng.usize(1..=pace.burst));
             for _ in 0..burst {
-                let other = self.threads[rng.usize(..THREADS)].thread;
+                let (other, size) = (self.threads[rng.usize(..THREADS)].thread, sizes[index]);
                 let Thread { thread, blocks, is_draining } = &mut self.threads[index];
                 *is_draining = blocks.len() >= pace.most_live || *is_draining && !blocks.is_empty();
                 let (object, resized) = (self.trace.events.len() as ObjectId, rng.choice(&*blocks).copied());
@@ -151,7 +156,7 @@ impl Contention {
                     None => Op::malloc(object, size),
                 };
                 blocks.extend(op.creates().then_some(object));
-                let is_remote = op.frees() && features.remote_frees && rng.bool();
+                let is_remote = op.is_call() && !op.creates() && features.remote_frees && rng.bool();
                 self.trace.events.push(Event::new(if is_remote { other } else { *thread }, op));
             }
             if features.exits && index > 0 && rng.usize(..pace.rarity) < burst.min(pace.rarity / 2) {

@@ -20,7 +20,7 @@ impl PhaseState<'_> {
     }
 
     /// So many threads are alive at once. Each makes a few calls, and then they all exit. Gives the blocks that they leave.
-    fn wave_of(&mut self, width: usize, last_round: u8) -> Vec<Live> {
+    pub fn wave_of(&mut self, width: usize, last_round: u8) -> Vec<Live> {
         let leaves = self.generator.contract.remote_free && self.phase.share >= 170;
         let (count, frees_at_once) =
             (weighted(self.phase.count, &[(4, 1), (2, 2), (1, 4)]), self.phase.share.is_multiple_of(2));

@@ -3,12 +3,12 @@
 //!
 //! Many short cycles find more than one long cycle, since a leak shows only if it is a good part of its cycle's work.
 
-use lmatrace::Op;
+use lmatrace::{DESTRUCTOR_ROUNDS, Op};
 
 use super::{PhaseState, Shape, magnitude, threads};
 
 pub const SHAPES: &[(u32, Shape)] = &[(4, few_calls), (2, resize_steps), (2, wave)];
-pub const THREADED_SHAPES: &[(u32, Shape)] = &[(1, produce_and_consume), (2, thread_lives)];
+pub const THREADED_SHAPES: &[(u32, Shape)] = &[(1, produce_and_consume), (2, thread_lives), (1, calls_at_exit)];
 
 impl PhaseState<'_> {
     fn steady_cycle(&mut self, round: impl FnOnce(&mut Self)) {
@@ -90,4 +90,13 @@ fn thread_lives(state: &mut PhaseState<'_>) {
             state.free_all(rest);
         });
     }
+}
+
+/// A thread calls from a key destructor, when the allocator has already taken leave of it.
+fn calls_at_exit(state: &mut PhaseState<'_>) {
+    let round = state.rng.u8(1..DESTRUCTOR_ROUNDS).min(state.generator.contract.destructor_rounds);
+    state.steady_cycle(|state| {
+        let left = state.wave_of(1, round);
+        state.free_all(left);
+    });
 }

@@ -5,7 +5,7 @@ use lmatrace::Op;
 
 use super::{PhaseState, Shape, magnitude, weighted};
 
-pub const SHAPES: &[(u32, Shape)] = &[(2, huge_blocks), (1, huge_heap)];
+pub const SHAPES: &[(u32, Shape)] = &[(5, huge_blocks), (1, huge_heap)];
 pub const RELEASE_SHAPES: &[(u32, Shape)] = &[(1, free_and_wait)];
 const GIB: u64 = 1 << 30;
 /// The most that a trace touches to see it given back.
@@ -30,17 +30,19 @@ fn huge_blocks(state: &mut PhaseState<'_>) {
             }
             _ => Op::malloc(0, size),
         };
-        let grows = state.rng.u8(..4) == 0;
-        let Some(mut live) = (if grows { state.create() } else { state.trace.create(request) }) else { continue };
+        // The other end of a realloc is mostly large too, since what is lost lies at the end of what is copied.
+        let other = if state.rng.u8(..4) == 0 { state.requests.size().max(1) } else { 40 << 20 >> state.rng.u32(..12) };
+        let grows = state.rng.u8(..3) == 0;
+        let Some(mut live) = state.trace.create(if grows { Op::malloc(0, other) } else { request }) else { continue };
         if grows {
             state.trace.resize(&mut live, size, false);
         }
         let neighbours = state.create_many(state.count.min(8));
         state.trace.pool.extend(neighbours);
         match state.rng.u8(..4) {
-            0 => state.trace.resize(&mut live, state.requests.size().max(1), false),
+            0 | 1 => state.trace.resize(&mut live, other, false),
             // Only for a plain block is it known that no page is copied.
-            1 if lazy.realloc && request.align().is_none() => state.trace.resize(&mut live, size + GIB, false),
+            2 if lazy.realloc && request.align().is_none() => state.trace.resize(&mut live, size + GIB, false),
             _ => {}
         }
         if state.rng.bool() { state.trace.free(live) } else { state.trace.pool.push(live) }

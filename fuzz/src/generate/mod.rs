@@ -119,7 +119,7 @@ impl Generator {
                 (9 * faults, (TraceKind::Faults, false)),
                 (faults * threads, (TraceKind::Faults, true)),
                 (3 * threads, (TraceKind::Crowds, true)),
-                (u32::from(self.size_classes.lazy.malloc), (TraceKind::LargeHeap, false)),
+                (3 * u32::from(self.size_classes.lazy.malloc), (TraceKind::LargeHeap, false)),
                 (2 * u32::from(self.contract.returns_memory_within.is_some()), (TraceKind::Release, false)),
             ],
         );
@@ -190,7 +190,11 @@ impl Generator {
             let edge = rng.choice(&self.size_classes.edges).copied().filter(|_| rng.u8(..4) < edges_in_four);
             let constant =
                 self.size_classes.constants.size(rng.f64(), 0).filter(|&it| it <= 64 << 20 && rng.u8(..6) == 0);
-            constant.map(|size| size + rng.u64(..2)).or(edge).unwrap_or_else(|| contention::large_size(rng)).min(most)
+            // Huge blocks have paths of their own, and make an allocator extend its map of the address space.
+            let huge =
+                (self.size_classes.lazy.malloc && rng.u8(..24) == 0).then(|| (4 << 20) * magnitude(rng.f64(), 256));
+            let chosen = huge.or(constant.map(|size| size + rng.u64(..2))).or(edge);
+            chosen.unwrap_or_else(|| contention::large_size(rng)).min(most)
         };
         let contention = Contention::new(Features::promised(&self.contract));
         if rng.bool() {
@@ -283,6 +287,27 @@ mod tests {
         assert!(is_ever_generated(is_last_round));
         assert!(!is_ever_generated(|trace, index| {
             is_last_round(trace, index) && trace.events[index..].iter().any(|event| event.op == Op::Attach)
+        }));
+    }
+
+    #[test]
+    fn a_block_grows_into_the_hole_that_its_neighbour_has_left() {
+        assert!(is_ever_generated(|Trace { events, .. }, index| {
+            let Op::Realloc { object, size: grown, from_null: false, .. } = events[index].op else { return false };
+            let size = |object| events.iter().find(|event| event.op.object() == Some(object))?.op.size();
+            let is_hole = || events[..index].iter().any(|event| event.op == Op::free(object + 1));
+            // A block that merely doubles would fit if both had one size.
+            let sizes = (events.len() < 100).then(|| size(object).zip(size(object + 1))).flatten();
+            sizes.is_some_and(|(own, next)| own != next && next > 1000 && grown == own + next + 16 && is_hole())
+        }));
+    }
+
+    #[test]
+    fn a_steady_cycle_of_one_thread_can_call_from_a_destructor() {
+        assert!(is_ever_generated(|Trace { events, .. }, index| {
+            let starts = || events.iter().filter(|event| event.op == Op::Attach).count();
+            let is_in_cycle = || events[index..].iter().any(|event| event.op == Op::Snapshot);
+            matches!(events[index].op, Op::Destructor { .. }) && is_in_cycle() && starts() <= 4
         }));
     }
 

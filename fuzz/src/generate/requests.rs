@@ -24,6 +24,11 @@ enum Base {
     Constant,
 }
 
+const KINDS: &[(u32, Base)] = {
+    use Base::*;
+    &[(12, Shared), (5, Edge), (3, PowerOfTwo), (3, Tiny), (3, Small), (3, Any), (2, Pages), (3, Large), (4, Constant)]
+};
+
 #[derive(Clone, Copy)]
 enum Spread {
     Exact,
@@ -31,6 +36,8 @@ enum Spread {
     Within(u64),
     /// Each request draws a new size of the phase's kind.
     Afresh,
+    /// Each request has any magnitude up to the phase's limit, or is of any kind.
+    Mixed,
     /// Steps through the edges of the size classes, upwards from the phase's size.
     Sweep,
     /// Visits the edge of every size class, in an order that covers the whole range early.
@@ -87,21 +94,7 @@ impl<'a> Requests<'a> {
     }
 
     fn kind(&self) -> Base {
-        use Base::*;
-        weighted(
-            self.phase.size_kind,
-            &[
-                (12, Shared),
-                (5, Edge),
-                (3, PowerOfTwo),
-                (3, Tiny),
-                (3, Small),
-                (3, Any),
-                (2, Pages),
-                (3, Large),
-                (4, Constant),
-            ],
-        )
+        weighted(self.phase.size_kind, KINDS)
     }
 
     /// The high bits of `number` give the magnitude, and the low bits the details.
@@ -153,7 +146,16 @@ impl<'a> Requests<'a> {
         self.drawn += 1;
         match weighted(
             self.phase.spread,
-            &[(10, Exact), (3, Near), (2, Within(2)), (2, Within(16)), (7, Afresh), (2, Sweep), (2, EveryEdge)],
+            &[
+                (10, Exact),
+                (3, Near),
+                (2, Within(2)),
+                (2, Within(16)),
+                (6, Afresh),
+                (6, Mixed),
+                (2, Sweep),
+                (2, EveryEdge),
+            ],
         ) {
             Exact => self.base,
             Near => self.near(self.base),
@@ -164,6 +166,11 @@ impl<'a> Requests<'a> {
                 let number = self.rng.u16(..);
                 self.draw(self.kind(), number)
             }
+            Mixed if self.rng.u8(..8) == 0 => {
+                let [low, high, kind, _] = self.rng.u32(..).to_le_bytes();
+                self.draw(weighted(kind, KINDS), u16::from_le_bytes([low, high]))
+            }
+            Mixed => magnitude(self.rng.f64().sqrt(), 256 << (self.phase.size % 16)),
             EveryEdge => {
                 const GOLDEN: usize = 40_503;
                 self.draw(Base::Edge, (self.drawn * GOLDEN + usize::from(self.phase.size)) as u16 & !15)

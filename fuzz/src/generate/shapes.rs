@@ -11,6 +11,7 @@ pub const SHAPES: &[(u32, Shape)] = &[
     (9, drain),
     (12, churn),
     (7, realloc_chains),
+    (5, growing_buffer),
     (5, dirty_reuse),
     (7, waves),
     (6, fragment),
@@ -129,8 +130,33 @@ fn realloc_chains(state: &mut PhaseState<'_>) {
     state.trace.pool.extend(objects);
 }
 
+/// A block grows by a factor again and again, as a vector does, which takes it through each way of serving a size. Then
+/// `calloc` gets the memory that it has been in.
+fn growing_buffer(state: &mut PhaseState<'_>) {
+    let most = state.generator.size_classes.capacity.map_or(64 << 20, |capacity| capacity / 4);
+    let top = magnitude(state.rng.f64().sqrt(), most.min(3 * state.trace.touched_left));
+    let mut size = (top >> state.rng.u32(1..=6)).max(1);
+    let Some(mut live) = state.trace.create(state.requests.request_of(size)) else { return };
+    while size < top {
+        // A neighbour keeps it from growing in place.
+        if state.rng.u8(..) < state.phase.share {
+            state.trace.keep(Op::malloc(0, size));
+        }
+        size += (size >> state.rng.u32(..3)).max(1);
+        state.trace.resize(&mut live, state.requests.near(size).max(1), false);
+    }
+    if state.rng.u8(..4) == 0 {
+        state.trace.resize(&mut live, (top >> state.rng.u32(1..=3)).max(1), false);
+    }
+    state.trace.free(live);
+    let part = live.size >> state.rng.u32(..3);
+    state.trace.touched_left += part.min(8 << 20);
+    (0..3).for_each(|_| state.trace.keep(state.requests.calloc(part)));
+}
+
 fn dirty_reuse(state: &mut PhaseState<'_>) {
-    let objects = state.create_many(state.count);
+    let mut objects = state.create_many(state.count);
+    objects.iter_mut().for_each(|live| _ = state.maybe_resize(live, state.reallocs()));
     let sizes: Vec<_> = objects.iter().map(|live| live.size).collect();
     if let Some(pattern) = Pattern::from_repr(state.phase.share % 16) {
         objects
@@ -163,21 +189,23 @@ fn fragment(state: &mut PhaseState<'_>) {
     let objects = state.create_many(state.count + 2);
     let mut holes = Vec::new();
     for stretch in objects.chunks(2 + state.phase.share as usize % 4) {
-        state.trace.pool.push(stretch[0]);
-        holes.push(stretch[1..].iter().map(|live| live.size).sum::<u64>());
+        holes.push((stretch[0], stretch[1..].iter().map(|live| live.size).sum::<u64>(), stretch.len() as u64 - 1));
         state.free_all(stretch[1..].to_vec());
     }
-    for hole in holes {
-        let size = if state.rng.u8(..4) == 0 { hole / 2 } else { state.requests.near(hole) };
-        let index = state.rng.usize(..state.trace.pool.len());
-        if state.phase.share >= 160 {
-            let mut live = state.trace.pool[index];
-            let grown = live.size + size;
-            state.trace.resize(&mut live, grown.max(1), false);
-            state.trace.pool[index] = live;
+    for (mut before, hole, blocks) in holes {
+        // Each block of the hole may have had a header and padding.
+        let size = match state.rng.u8(..4) {
+            0 => hole / 2,
+            1 => state.requests.near(hole),
+            _ => hole + blocks * 8 * state.rng.u64(..=4),
+        };
+        if state.phase.share >= 128 {
+            let grown = before.size + size;
+            state.trace.resize(&mut before, grown.max(1), false);
         } else {
             state.trace.keep(state.requests.request_of(size));
         }
+        state.trace.pool.push(before);
     }
 }
 
