@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use lab::{Lab, Outcome, outcome};
+use lab::{Lab, Outcome, is_there, outcome};
 use serde_json::{Value, json};
 
 fn write(lab: &Lab, files: &[(&str, &str)]) {
@@ -61,7 +61,7 @@ fn figures(lab: &Lab, case: &str, settings: &str) -> Value {
 }
 
 fn has_cmake() -> bool {
-    lab::is_there("cmake", Command::new("cmake").arg("--version").output().is_ok())
+    is_there("cmake", Command::new("cmake").arg("--version").output().is_ok())
 }
 
 const SMALL: &str = "contract = { max_size = 300, survives_refusal = false, reclaims = false }\n";
@@ -320,6 +320,24 @@ fn a_crate_that_knows_nothing_of_the_lab_gives_every_variant() {
     assert_eq!(replay(&lab, "--detector asan")["finding"]["signature"], "detector:asan:global-buffer-overflow:count");
     lab.write("tree/rust/heap/src/lib.rs", "\nnonsense");
     assert_refused(&lab, &format!("--> {}:2:", lab.path("tree/rust/heap/src/lib.rs").display()));
+}
+
+#[test]
+fn msan_sees_the_rust_of_a_crate_and_the_c_of_its_build_script() {
+    if !is_there("clang", Command::new("clang").arg("--version").output().is_ok()) {
+        return;
+    }
+    let lab = crate_with_c();
+    let export = "cargo.export = 'static HEAP: my_heap::Heap = my_heap::Heap; lma_port::export!(HEAP);'";
+    lab.write("it.toml", lab.read("it.toml") + export);
+    assert_passes(&lab, "--detector msan");
+    // Only the Rust branches on what the C has left unset.
+    lab.write("tree/count.c", "void count(int *out) { int unset[1]; *out = unset[0]; }");
+    let code = lab.read("tree/rust/heap/src/lib.rs").replace("size: usize);", "out: *mut i32);");
+    let code = code.replace("count(layout.size());", "let mut it = 0; count(&mut it); if it == 1 { count(&mut it) }");
+    lab.write("tree/rust/heap/src/lib.rs", code.replace("count(0)", "()"));
+    let signature = replay(&lab, "--detector msan")["finding"]["signature"].to_string();
+    assert!(signature.contains("detector:msan:") && signature.contains("Heap"), "{signature}");
 }
 
 fn small_crate(code: &str) -> Lab {
