@@ -24,7 +24,10 @@ pub fn system_libc() -> Option<PathBuf> {
 pub fn installed(names: &[&str]) -> Option<PathBuf> {
     let cached =
         || names.iter().find_map(|name| LOADER_CACHE.iter().find(|path| path.ends_with(name) && is_loadable(path)));
-    find_in(chosen_directories(), names).or_else(|| cached().cloned()).or_else(|| find_in(system_directories(), names))
+    let in_real_folder = |path: &PathBuf| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
+    find_in(chosen_directories(), names)
+        .or_else(|| in_real_folder(cached()?))
+        .or_else(|| find_in(system_directories(), names))
 }
 
 fn chosen_directories() -> impl Iterator<Item = PathBuf> {
@@ -60,9 +63,6 @@ static LOADER_CACHE: LazyLock<Vec<PathBuf>> = LazyLock::new(|| {
     let search = std::env::var_os("PATH").filter(|path| !path.is_empty()).into_iter().chain(["/sbin".into()]);
     let search = search.collect::<Vec<_>>().join(":".as_ref());
     let listed = Command::new("ldconfig").arg("-p").env("PATH", search).output().map(|output| output.stdout);
-    let path = |line: &str| {
-        let path = Path::new(line.split_once(" => ").filter(|(kind, _)| !kind.contains("hwcap"))?.1);
-        Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?))
-    };
+    let path = |line: &str| Some(line.split_once(" => ").filter(|(kind, _)| !kind.contains("hwcap"))?.1.into());
     String::from_utf8_lossy(&listed.unwrap_or_default()).lines().filter_map(path).collect()
 });
