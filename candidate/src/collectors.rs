@@ -1,9 +1,10 @@
 //! Finds a collector's table: in its own library, or in the adapter that the lab has for its interface.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 
-use lma_port::collector::{Collector, RUNTIME_TABLE, Runtime, TABLE};
+use lma_port::collector::{Collector, OVERLAPPING, RUNTIME_TABLE, Runtime, TABLE, THREADS};
 use lma_sys::{Library, elf};
 
 use crate::{Api, Candidate, Promises};
@@ -37,7 +38,12 @@ fn adapter(api: Api) -> Option<Adapter> {
             table: &lma_boehm_table,
             runtime: &lma_boehm_runtime,
             link: lma_boehm_link,
-            source: include_str!("../collectors/boehm.c"),
+            source: concat!(
+                include_str!("../collectors/boehm/library.h"),
+                include_str!("../collectors/boehm/kinds.h"),
+                include_str!("../collectors/boehm/detours.h"),
+                include_str!("../collectors/boehm/port.c")
+            ),
         }),
         Api::Lua => Some(Adapter {
             table: &lma_lua_table,
@@ -57,7 +63,7 @@ fn adapter(api: Api) -> Option<Adapter> {
             table: &lma_python_table,
             runtime: &lma_python_runtime,
             link: lma_python_link,
-            source: include_str!("../collectors/python.c"),
+            source: concat!(include_str!("../collectors/python/code.h"), include_str!("../collectors/python/port.c")),
         }),
         _ => None,
     }
@@ -66,7 +72,9 @@ fn adapter(api: Api) -> Option<Adapter> {
 /// What the table declares, read without running the library. `None` for an allocator whose caller frees.
 pub fn promises(api: Api, library: &Path) -> Result<Option<Promises>, String> {
     if let Some(Adapter { table, .. }) = adapter(api) {
-        return Ok(Some(Promises::declared(table.capabilities, table.cycles)));
+        let lacks_threads = api == Api::Boehm && !elf::exports(library)?.contains("GC_allow_register_threads");
+        let lacking = if lacks_threads { THREADS | OVERLAPPING } else { 0 };
+        return Ok(Some(Promises::declared(table.capabilities & !lacking, table.cycles)));
     }
     if api != Api::Collector {
         return Ok(None);
@@ -76,6 +84,15 @@ pub fn promises(api: Api, library: &Path) -> Result<Option<Promises>, String> {
         Some([lma_port::VERSION, capabilities, cycles]) => Ok(Some(Promises::declared(capabilities, cycles))),
         _ => Err(format!("{TABLE} must be a constant with abi_version {}", lma_port::VERSION)),
     }
+}
+
+/// The options that a collector reads from the environment, and that a search varies without being asked.
+pub fn options(api: Api) -> BTreeMap<String, Vec<String>> {
+    let options: &[(&str, &[&str])] = match api {
+        Api::Boehm => &[("GC_MARKERS", &["2", "4"]), ("LMA_BOEHM_DIRTY_PAGES", &["protected"])],
+        _ => &[],
+    };
+    options.iter().map(|&(name, values)| (name.into(), values.iter().map(|&it| it.into()).collect())).collect()
 }
 
 unsafe extern "C" fn find(library: *mut c_void, name: *const c_char) -> *mut c_void {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use lmatrace::{Abuse, DESTRUCTOR_ROUNDS, Entry, Op, Profile};
+use lmatrace::{Abuse, Concurrency, DESTRUCTOR_ROUNDS, Entry, Op, Profile};
 use serde::{Deserialize, Serialize};
 use strum::IntoEnumIterator;
 
@@ -178,6 +178,15 @@ impl Contract {
     /// Whether two calls may be under way at once. Most collectors' threads take turns.
     pub fn allows_overlap(&self) -> bool {
         self.collector.as_ref().is_none_or(|promises| promises.has(Feature::Concurrent))
+    }
+
+    /// Whether the threads of a trace that asks for this have to take turns instead.
+    pub fn needs_turns(&self, concurrency: Concurrency) -> bool {
+        match concurrency {
+            Concurrency::Controlled => !self.allows_overlap(),
+            Concurrency::Jittered => self.collector.as_ref().is_some_and(|it| !it.has(Feature::Overlapping)),
+            Concurrency::Free | Concurrency::Serial => false,
+        }
     }
 
     /// Adds what a collector's table `declares`. A manifest may claim fewer capabilities than that, and never more.

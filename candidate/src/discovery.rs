@@ -118,6 +118,7 @@ fn discover(path: &Path, given: &Given<'_>) -> Result<Candidate, String> {
     let mut candidate = Candidate::named(&library.file_name().unwrap_or_default().to_string_lossy(), api);
     (candidate.library, candidate.strategy) = (library, given.strategy);
     candidate.contract = candidate.contract.within(collectors::promises(api, path)?)?;
+    candidate.vary = collectors::options(api);
     if api == Api::Allocator {
         let table = elf::constant(path, lma_port::allocator::TABLE).unwrap_or_default();
         candidate.contract.threads = table.get(lma_port::allocator::IS_SYNC_OFFSET) == Some(&1);

@@ -177,10 +177,13 @@ pub fn load(path: &Path) -> Result<Candidate, Error> {
     }
     let contract =
         manifest.contract.within(found.contract.collector.clone()).map_err(|cause| Error::in_file(path, cause))?;
+    let mut vary = found.vary.clone();
+    vary.retain(|name, _| !manifest.env.contains_key(name));
+    vary.extend(manifest.vary);
     Ok(Candidate {
         name: manifest.name.unwrap_or_else(|| path.file_stem().unwrap_or_default().to_string_lossy().into_owned()),
         env: manifest.env,
-        vary: manifest.vary,
+        vary,
         contract: found.settle(contract),
         ..found
     })

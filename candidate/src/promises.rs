@@ -29,6 +29,7 @@ pub enum Feature {
     Tuning = port::TUNING,
     Counted = port::COUNTED,
     Concurrent = port::CONCURRENT,
+    Overlapping = port::OVERLAPPING,
 }
 
 impl Feature {
@@ -74,6 +75,7 @@ impl Feature {
             Self::Tuning => "sets a parameter of the collector",
             Self::Counted => "relies on reference counts",
             Self::Concurrent => "runs beside the mutator",
+            Self::Overlapping => "overlaps the call of another mutator",
         }
     }
 }

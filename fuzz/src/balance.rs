@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 use lma_replayer::release;
-use lmatrace::graph::GraphOp;
+use lmatrace::graph::{GraphOp, WAYS};
 use lmatrace::{Concurrency, Op, Profile, Trace};
 use strum::{EnumCount, EnumIter, IntoEnumIterator};
 
@@ -77,7 +77,8 @@ impl Class {
         let (is_threaded, is_brief) = (has(|event| event.thread != 0), trace.events.len() <= BRIEF_EVENTS);
         let is_cycle = has(|event| matches!(event.op, Op::Snapshot));
         match trace.header.concurrency {
-            Concurrency::Controlled if trace.header.profile == Profile::Collector => Class::Contention,
+            Concurrency::Controlled if trace.header.profile == Profile::Collector && is_threaded => Class::Contention,
+            Concurrency::Jittered if trace.header.profile == Profile::Collector => Class::Controlled,
             // Otherwise a collector's threads take turns, so they cost no more and have no races to find.
             _ if trace.header.profile == Profile::Collector => Class::of_collector(trace),
             _ if is_cycle && release::is_asked_for(trace.ops()) => Class::Releases,
@@ -158,8 +159,11 @@ impl Cost {
             (_, Some(size)) => u64::from((size / PAGE).ilog2()) + 1,
         };
         match trace.ops().map(touched).sum::<u64>().saturating_mul(PAGE_NANOS) {
-            // A collector's events do not tell how much work they are.
-            _ if trace.header.profile == Profile::Collector => Cost::Medium,
+            _ if trace.header.profile == Profile::Collector => {
+                // By the port's convention, only the upper half of the ways take long.
+                let is_slow = |op| matches!(op, Op::Graph(op) if op.way() >= WAYS / 2);
+                if trace.ops().any(is_slow) { Cost::Medium } else { Cost::Low }
+            }
             for_pages if for_pages.saturating_add(for_events) < LOW_NANOS => Cost::Low,
             for_pages if for_pages > LOW_NANOS.max(for_events) * 3 => Cost::MostlyPages,
             _ => Cost::Medium,

@@ -53,9 +53,9 @@ impl Header {
         }
     }
 
-    /// How the threads are run. A collector's calls overlap only under the controlled scheduler.
+    /// How the threads are run. Those of a collector's trace take turns, unless it is controlled or jittered.
     pub fn schedule(&self) -> Concurrency {
-        let takes_turns = self.profile == Profile::Collector && self.concurrency != Concurrency::Controlled;
+        let takes_turns = self.profile == Profile::Collector && self.concurrency == Concurrency::Free;
         if takes_turns { Concurrency::Serial } else { self.concurrency }
     }
 }

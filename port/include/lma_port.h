@@ -84,7 +84,7 @@ LMA_PORT_EXPORT const struct lma_port_statistics lma_port_statistics_v1;
 
 /* A garbage collector defines lma_port_collector_v1 in place of all the tables above.
  *
- * The lab is its mutator. Calls never overlap unless it has LMA_CONCURRENT, and a process has one heap. */
+ * The lab is its mutator. Calls overlap only with LMA_CONCURRENT or LMA_OVERLAPPING, and a process has one heap. */
 
 /* A reference to an object, or null. It need only stay valid until the next allocate or collect, which are the only
  * calls that may move or free objects. Across those the lab keeps references in roots alone. */
@@ -109,7 +109,9 @@ enum {
     LMA_WAYS = 1 << 13,       /* set_way */
     LMA_TUNING = 1 << 14,     /* tune */
     LMA_COUNTED = 1 << 15,    /* an object that nothing refers to is freed within the call that made it so, and once */
-    LMA_CONCURRENT = 1 << 16  /* collect may run beside the mutator, as the end of this file describes */
+    /* The end of this file describes these two. Both need LMA_THREADS and retain. */
+    LMA_CONCURRENT = 1 << 16, /* it may work beside the mutator */
+    LMA_OVERLAPPING = 1 << 17 /* the calls of several mutators may overlap */
 };
 
 enum { LMA_START, LMA_MARK, LMA_FINISH, LMA_MINOR, LMA_FULL };
@@ -222,13 +224,18 @@ struct lma_port_runtime {
 };
 LMA_PORT_EXPORT const struct lma_port_runtime lma_port_runtime_v1;
 
-/* With LMA_CONCURRENT, which needs LMA_THREADS and retain, the lab lends the collector threads. They only call collect,
- * which may overlap any call of the one mutator. Between two calls the mutator is at a safepoint, and it holds only
- * what it has retained and the result of its latest call.
+/* With LMA_CONCURRENT, the collector works on threads that it has started, or on threads that the lab lends it. Those
+ * only call collect, which may overlap any call of a mutator. Between two calls a mutator is at a safepoint, and it
+ * holds only what it has retained and the result of its latest call.
  *
- * The lab may check the heap while a lent thread is stopped anywhere. So get_root, peek and view must never wait for
+ * The lab may check the heap while such a thread is stopped anywhere. So get_root, peek and view must never wait for
  * one, a collector with a read barrier needs peek, and a finalizer sets its root before it tells the host. Only a
- * collection that the mutator itself asks for counts among the cycles. */
+ * collection that a mutator asks for counts among the cycles, and that call returns when the collection is over. */
+
+/* With LMA_OVERLAPPING, several mutators may be inside calls at once. No two use the same root, or the slots of the
+ * same object, unless both only read. set_way applies to the thread that calls it. A thread releases what it has
+ * retained itself, and those references stay valid whatever the others do. The lab checks the heap only while no
+ * other mutator is inside an event. */
 
 #ifdef __cplusplus
 }

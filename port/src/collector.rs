@@ -23,6 +23,7 @@ pub const WAYS: u32 = 1 << 13;
 pub const TUNING: u32 = 1 << 14;
 pub const COUNTED: u32 = 1 << 15;
 pub const CONCURRENT: u32 = 1 << 16;
+pub const OVERLAPPING: u32 = 1 << 17;
 
 pub const START: c_int = 0;
 pub const MARK: c_int = 1;
@@ -42,7 +43,7 @@ pub const NO_ROOT: u32 = u32::MAX;
 #[repr(transparent)]
 pub struct Ref(pub NonNull<c_void>);
 
-// SAFETY: it is only ever passed back to the collector, whose calls never overlap.
+// SAFETY: it is only ever passed back to the collector, whose capabilities say which calls may overlap.
 unsafe impl Send for Ref {}
 
 #[repr(C)]

@@ -63,7 +63,11 @@ pub fn c_program(failure: &Failure<'_>) -> String {
             cycle,
         ],
     };
-    let threads = [include_str!("../templates/threads.c"), include_str!("../templates/pauses.c")];
+    let threads = [
+        include_str!("../templates/threads.c"),
+        include_str!("../templates/pauses.c"),
+        include_str!("../templates/own_threads.c"),
+    ];
     all.extend(templates.iter().copied().chain(threads).flat_map(definitions).chain(variables));
 
     let needs_luck = failure.is_flaky || scenario.pauses > 0 || scenario.threads > 1 && !failure.is_ordered();

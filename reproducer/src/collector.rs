@@ -17,7 +17,9 @@ pub fn events(failure: &Failure<'_>) -> (Vec<(Event, Statements)>, Vec<Definitio
     let mut variables = Vec::new();
     // A runtime that collects in the middle of a call also marks the references that it has handed out.
     let is_unusual = |op: GraphOp| op.way() != 0 || matches!(op, GraphOp::Refuse { .. } | GraphOp::Tune { .. });
-    let do_loads_matter = failure.trace.ops().any(|op| matches!(op, Op::Graph(op) if is_unusual(op)));
+    let schedule = failure.trace.header.schedule();
+    let do_loads_matter = schedule != Concurrency::Jittered
+        && failure.trace.ops().any(|op| matches!(op, Op::Graph(op) if is_unusual(op)));
     for call @ LoggedCall { result, text, only_reads, .. } in failure.collector_calls.iter().rev() {
         let result = result.as_ref().filter(|result| used.contains(&result[..]));
         // Without an assertion, the last call is the one that did not return.
@@ -33,7 +35,14 @@ pub fn events(failure: &Failure<'_>) -> (Vec<(Event, Statements)>, Vec<Definitio
     }
     variables.reverse();
     lines.reverse();
-    if failure.trace.header.schedule() == Concurrency::Controlled {
+    if schedule == Concurrency::Jittered {
+        // The lab read the heap for its check while no other thread was inside an event.
+        let reads = lines.iter().rev().take_while(|(call, _)| call.only_reads).count();
+        let reads = lines.split_off(lines.len() - reads).into_iter().map(|(_, text)| text);
+        let check: Vec<_> = reads.chain(check).collect();
+        return (by_event(failure, &lines, (!check.is_empty()).then(|| check.join(", "))), variables);
+    }
+    if schedule == Concurrency::Controlled {
         return (by_event(failure, &lines, check), variables);
     }
     let last_thread = failure.collector_calls.last().map_or(0, |call| call.thread);
@@ -49,12 +58,24 @@ fn by_event(failure: &Failure<'_>, lines: &[(&LoggedCall, String)], check: Optio
         let mut own = failure.collector_calls.iter().filter(|it| it.thread == call.thread).map(|it| it.event);
         if call.event == 0 { own.find(|&event| event != 0) } else { Some(call.event) }
     };
+    let has_own_threads = lines.iter().any(|(call, _)| call.text == LoggedCall::OWN_THREADS);
+    let all = &failure.trace.events;
+    let is_paused = |number: u64| {
+        let previous = all[..number as usize - 1].iter().rfind(|it| it.thread == all[number as usize - 1].thread);
+        all.iter().any(|it| it.thread != all[0].thread)
+            && previous.is_some_and(|it| matches!(it.op, Op::Preempt { .. }))
+    };
     let statements = |number| {
-        let texts: Vec<_> =
+        let mut texts: Vec<_> =
             lines.iter().filter(|(call, _)| event_of(call) == Some(number)).map(|it| &it.1[..]).collect();
+        if has_own_threads && is_paused(number) && !texts.is_empty() {
+            texts.insert(0, "share_pause()");
+        }
         if texts.is_empty() { Statements::default() } else { Statements::of(texts.join(", ")) }
     };
-    let events = failure.trace.events.iter().zip(1..).map(|(&event, number)| (event, statements(number)));
+    // A thread detaches itself by a call of its own, and then stays.
+    let staying = |event: Event| if event.op == Op::Detach { Event { op: Op::Maintain, ..event } } else { event };
+    let events = failure.trace.events.iter().zip(1..).map(|(&event, number)| (staying(event), statements(number)));
     let main = failure.trace.events.first().map_or(0, |first| first.thread);
     events.chain(check.map(|check| (Event::new(main, Op::Barrier), Statements::of(check)))).collect()
 }

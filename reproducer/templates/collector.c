@@ -5,7 +5,7 @@ static const struct lma_port_collector *gc;
 static const struct lma_port_runtime *runtime;
 //: refusal
 /* Which of the runtime's requests for memory fail during the next call. */
-static struct refusal { long skip, count, every, requests; } refusal;
+static __thread struct refusal { long skip, count, every, requests; } refusal;
 //: refuse
 static void refuse(long skip, long count, long every) { refusal = (struct refusal){skip, count, every}; }
 //: go_on_if
@@ -13,7 +13,8 @@ static void refuse(long skip, long count, long every) { refusal = (struct refusa
 static void go_on_if(int is_alike) { refusal.count = 0, is_alike ? (void)0 : _exit(77); }
 //: open_collector
 /* When each object was freed and finalized, by a count of the collector's notices. */
-static long notices, unknown_ids, freed_at[OBJECTS + 1], finalized_at[OBJECTS + 1], finalizations[OBJECTS + 1];
+static _Atomic long notices;
+static long unknown_ids, freed_at[OBJECTS + 1], finalized_at[OBJECTS + 1], finalizations[OBJECTS + 1];
 static long failed_checks, frees[OBJECTS + 1];
 /* What each object's data must be. */
 static struct { unsigned char *bytes; size_t size; } copies[OBJECTS + 1];
@@ -22,7 +23,7 @@ static int is_known(uint64_t id) { return id <= OBJECTS && copies[id].bytes ? 1 
 static void on_freed(uint64_t id) { if (is_known(id) && !frees[id]++) freed_at[id] = ++notices; }
 static void on_finalized(uint64_t id) { if (is_known(id)) finalizations[id]++, finalized_at[id] = ++notices; }
 static void on_worked(void) {}
-static void on_failed(const char *what) { failed_checks++, warnx("%s", what); }
+static void on_failed(const char *what) { failed_checks++, warnx("BUG: %s", what), _exit(1); }
 static int may_allocate(void) {
     long since = refusal.requests++ - refusal.skip;
     return !refusal.count || since < 0 || since % refusal.every || since / refusal.every >= refusal.count;

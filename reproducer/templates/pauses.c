@@ -1,10 +1,10 @@
 /* Preempts calls without a special build of the library. */
-//: PAUSED
+//: PAUSED stepper
 /* A PAUSED call stops at one of its instructions, another in each round, while the next few calls go ahead.
  * Some rounds single-step the call to learn its instructions. The others put a breakpoint on one of them. */
 
 #define BASE ((struct link_map *)library)->l_addr
-enum { TRAP_FLAG = 0x100, BREAKPOINT = 0xcc, MOST_INSTRUCTIONS = 4096, MOST_STEPS = 50000 };
+enum { TRAP_FLAG = 0x100, BREAKPOINT = 0xcc, SYSCALL = 0x050f, MOST_INSTRUCTIONS = 4096, MOST_STEPS = 50000 };
 
 /* Shared by all rounds. */
 static struct path { long rounds, steps, count; uint32_t offsets[MOST_INSTRUCTIONS]; } *paths;
@@ -36,7 +36,9 @@ static void on_trap(int signal, siginfo_t *info, void *context) {
     greg_t *next = &((ucontext_t *)context)->uc_mcontext.gregs[REG_RIP];
     (void)signal;
     if (info->si_code == TRAP_TRACE) {
-        if (--stepper.steps_left <= 0)
+        /* A step with the signal blocked, as it is while a thread is being started, would end the process. */
+        int blocks_signals = *(uint16_t *)*next == SYSCALL && ((ucontext_t *)context)->uc_mcontext.gregs[REG_RAX] == SYS_rt_sigprocmask;
+        if (--stepper.steps_left <= 0 || blocks_signals)
             ((ucontext_t *)context)->uc_mcontext.gregs[REG_EFL] &= ~TRAP_FLAG;
         return learn(stepper.path, *next - BASE);
     }

@@ -1,5 +1,8 @@
 /* Compiles and runs Lua code. Each function here may raise an error. */
 
+/* In the registry, where a finalizer finds them too. */
+enum { ROOTS_KEY = 100, COMPANIONS_KEY, REGISTRY_ROOT_KEY, DETOUR_KEY, LATEST_CHUNK_KEY };
+
 /* Lua reads a chunk whole, or in pieces between which the collector works, as it may in a reader written in Lua. */
 struct reading {
     enum { WHOLE, COLLECTING_ONCE, STEPPING } pace;
@@ -54,9 +57,22 @@ static void lua_push_chunk(State *state, const char *bytes, size_t size, const c
     lua_raise_if(state, lua_load(state, lua_read, &reading, name, NULL));
 }
 
+/* The chunk stays until the next one, since a barrier that the compiler lacks shows only in later collections. It has a
+ * name, a variable and a constant that nothing else refers to. */
+static void lua_compile(State *state, const char *source, struct reading reading)
+{
+    static int count;
+    char name[32], text[strlen(source) + 64];
+    sprintf(name, "=code%d", ++count);
+    int length = sprintf(text, "do local n%d = 'c%d' end %s", count, count, source);
+    lua_push_chunk(state, text, length, name, reading);
+    lua_pushvalue(state, -1);
+    lua_rawseti(state, LUA_REGISTRYINDEX, LATEST_CHUNK_KEY);
+}
+
 static void lua_push_code(State *state, const char *source)
 {
-    lua_push_chunk(state, source, strlen(source), "=code", (struct reading){.pace = WHOLE});
+    lua_compile(state, source, (struct reading){.pace = WHOLE});
 }
 
 /* Takes its arguments from the stack. It is compiled anew each time, so that the compiler is tested too. */

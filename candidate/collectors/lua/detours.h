@@ -66,7 +66,7 @@ static const char *const lua_detours[] = {
     /* A table that outlives failures to resize it, while its array grows and shrinks. */
     "local t, n = {}, 0 local function set(k, v) t[k] = v end "
     "local function try(k, v) local was = t[k] if pcall(set, k, v) then was = v end check(t[k] == was) return was end "
-    "for i = 1, 16 do try(i, {}) end local last = try(16, {...}) for i = 1, 15 do t[i] = nil end "
+    "for i = 1, 16 do try(i, {}) end local last = try(16, {...}) for i = 3, 15 do t[i] = nil end "
     "for i = 1, 9 do try(-i, {}) check(t[16] == last) end return last[1]",
     /* Chains through the keys of two weak tables. */
     "local e, first = {setmetatable({{}}, {__mode = 'k'}), setmetatable({}, {__mode = 'k'})}, {} "
@@ -86,7 +86,25 @@ static const char *const lua_detours[] = {
     "local function g() local x = {} if not x then local " TEN("a,a,a,") "a end end "
     "heights(12, function() f() collect() g() end) return ...",
     /* The whole life of another state. */
-    "another_state() return ...",
+    "another_state([=[local n, mt = 0, {} function mt.__gc(o) check(o[1][1] == 7) n = n + 1 "
+    "if n < 9 then setmetatable({{7}}, mt) end end "
+    "for i = 1, 4 do kept = setmetatable({{7}, kept}, mt) step() setmetatable({{7}}, mt) end "
+    "co = create() resume(co, function(x) f = function() return x end yield() end, {})]=]) return ...",
+    /* The table of strings is left too large for a later collection. */
+    "local t = {} for i = 1, 260 do t[i] = 1000 + i .. '' end return ...",
+    /* Finalizers run in reverse order, after weak values have gone and before weak keys go. */
+    "another_state([=[local values, keys, all, last = setmetatable({}, {__mode = 'v'}), setmetatable({}, {__mode = 'k'}), {}, 5 "
+    "local mt = {__gc = function(o) check(refused() or o[1] == last - 1 and not values[o[1]] and keys[o] ~= nil) last = o[1] end} "
+    "for i = 1, 4 do all[i] = setmetatable({i}, mt) values[i], keys[all[i]] = all[i], {} end "
+    "collect() all = nil collect() check(refused() or last == 1) collect() check(refused() or not next(keys))]=]) return ...",
+    /* Objects of each age whose finalizers have to wait, since the C stack is full. */
+    "another_state([=[local mt = {__gc = function(o) check(o[1][1] == 7) end} "
+    "for age = 0, 2 do local o = setmetatable({{7}}, mt) for i = 1, age do step() end o[1] = {7} o = nil "
+    "step_at_limit(age % 2) step_at_limit(age) step() end]=]) return ...",
+    /* Coroutines whose variables are closed by a reset, after a yield and after an error. */
+    GROW "local mt = {__close = function(c) step() grow(30) check(c[1][1] == 7) end} for i = 1, 2 do local co = create() "
+    "pcall(resume, co, function(x) local c <close> = setmetatable({x}, mt) if i == 1 then yield(function() return x end) end "
+    "error({}) end, {7}) step() reset(co) end return ...",
 };
 enum { DETOURS = sizeof lua_detours / sizeof *lua_detours };
 
@@ -174,32 +192,54 @@ static int lua_base_through_c(State *state)
 
 static void lua_open_base(State *state);
 
-static int lua_fill_another_state(State *state)
+static int lua_base_reset(State *state)
 {
-    lua_open_base(state);
-    lua_run(state,
-            "local n, mt = 0, {} function mt.__gc(o) check(o[1][1] == 7) n = n + 1 "
-            "if n < 9 then setmetatable({{7}}, mt) end end "
-            "for i = 1, 4 do kept = setmetatable({{7}, kept}, mt) step() setmetatable({{7}}, mt) end "
-            "co = create() resume(co, function(x) f = function() return x end yield() end, {})",
-            0, 0);
+    lua_resetthread((State *)lua_topointer(state, 1), state);
     return 0;
 }
 
-static int lua_base_another_state(State *unused)
+static int lua_base_refused(State *state)
 {
-    static int count;
-    (void)unused;
-    size_t in_use = blocks.in_use;
-    State *state = lua_newstate(lua_memory, NULL);
-    if (state) {
-        if (count++ % 2)
-            lua_gc(state, LUA_GCGEN, 0, 0);
-        lua_pushcclosure(state, lua_fill_another_state, 0);
-        lua_check(lua_pcall(state, 0, 0) == LUA_OK || blocks.has_refused, "Lua code has failed in a new state");
-        lua_close(state);
+    lua_pushboolean(state, blocks.has_refused);
+    return 1;
+}
+
+/* Calls itself until the C stack is full, and takes a step so many calls short of that. Gives its distance from there. */
+static int lua_base_step_at_limit(State *state)
+{
+    lua_gc(state, LUA_GCSTOP);
+    lua_pushcclosure(state, lua_base_step_at_limit, 0);
+    lua_pushvalue(state, 1);
+    long long distance = lua_pcall(state, 1, 1) == LUA_OK ? lua_tointegerx(state, -1, NULL) + 1 : 0;
+    if (distance == lua_tointegerx(state, 1, NULL))
+        lua_step(state);
+    lua_pushinteger(state, distance);
+    return 1;
+}
+
+static int lua_fill_another_state(State *state)
+{
+    lua_open_base(state);
+    lua_run(state, lua_topointer(state, 1), 0, 0);
+    return 0;
+}
+
+/* Runs the code in a state of its own, in each mode. */
+static int lua_base_another_state(State *outer)
+{
+    for (int is_generational = 0; is_generational < 2; is_generational++) {
+        size_t in_use = blocks.in_use;
+        State *state = lua_newstate(lua_memory, NULL);
+        if (state) {
+            if (is_generational)
+                lua_gc(state, LUA_GCGEN, 0, 0);
+            lua_pushcclosure(state, lua_fill_another_state, 0);
+            lua_pushlightuserdata(state, (void *)lua_tolstring(outer, 1, NULL));
+            lua_check(lua_pcall(state, 1, 0) == LUA_OK || blocks.has_refused, "Lua code has failed in a new state");
+            lua_close(state);
+        }
+        lua_check(blocks.in_use == in_use, "a state that was closed has left blocks behind");
     }
-    lua_check(blocks.in_use == in_use, "a state that was closed has left blocks behind");
     return 0;
 }
 
@@ -211,6 +251,7 @@ static void lua_open_base(State *state)
         {"setmetatable", lua_base_setmetatable}, {"next", lua_base_next}, {"pcall", lua_base_pcall},
         {"xpcall", lua_base_xpcall}, {"create", lua_base_create}, {"resume", lua_base_resume},
         {"hooked", lua_base_hooked}, {"through_c", lua_base_through_c}, {"another_state", lua_base_another_state},
+        {"reset", lua_base_reset}, {"refused", lua_base_refused}, {"step_at_limit", lua_base_step_at_limit},
         {"check", lua_base_check},
     };
     int is_open = lua_getglobal(state, "check") != LUA_TNIL;
@@ -221,12 +262,24 @@ static void lua_open_base(State *state)
     }
 }
 
+/* A trace tends to take one detour many times, so the latest stays compiled. */
+static void lua_push_detour(State *state, int number)
+{
+    static int compiled = -1;
+    lua_open_base(state);
+    if (compiled != number) {
+        lua_push_code(state, lua_detours[number]);
+        lua_rawseti(state, LUA_REGISTRYINDEX, DETOUR_KEY);
+        compiled = number;
+    }
+    lua_rawgeti(state, LUA_REGISTRYINDEX, DETOUR_KEY);
+}
+
 /* Replaces the value on top by what the detour gives for it. A coroutine has a smaller stack than the main thread. */
 static void lua_take_detour(State *state, int number, int is_in_coroutine)
 {
     int value = lua_gettop(state), is_nil = lua_type(state, value) == LUA_TNIL;
-    lua_open_base(state);
-    lua_push_code(state, lua_detours[number % DETOURS]);
+    UNREFUSED(lua_push_detour(state, number % DETOURS));
     is_nil ? lua_pushboolean(state, 1) : lua_pushvalue(state, value);
     is_in_coroutine ? (void)lua_start(state, 1) : lua_call(state, 1, 1);
     /* A detour that catches errors may have lost its value to one. */

@@ -51,7 +51,7 @@ static void lua_assign(State *state, const struct header *header, int way)
         lua_pushvalue(state, key);
         lua_pushvalue(state, value);
         lua_settable(state, value + 1);
-    } else if (way == AFTER_REHASH) {
+    } else if (way == AFTER_REHASH || (way > AFTER_REHASH && header->key != NEWINDEX_KEY)) {
         for (int round = 0; round < 2; round++)
             for (int extra = 0; extra < 5; extra++)
                 round == 0 ? lua_pushboolean(state, 1) : lua_pushnil(state), lua_rawseti(state, OBJECT, UNUSED_KEYS - extra);

@@ -34,6 +34,12 @@ static struct {
     size_t freed, in_use;
 } blocks;
 
+/* Prepares an operation without any refusal, so that the requests are counted from the start of the operation itself. */
+#define UNREFUSED(...) do { \
+    int could_refuse = blocks.may_refuse; \
+    blocks.may_refuse = 0, __VA_ARGS__, blocks.may_refuse = could_refuse; \
+} while (0)
+
 static void lua_check(int holds, const char *otherwise)
 {
     if (!holds)

@@ -2,8 +2,6 @@
 
 /* What stays on the stack, and above it the operands of the current call. */
 enum { REFERENCES = 1, FACTORIES, STACK_ROOT, OBJECT, TARGET };
-/* In the registry, where a finalizer finds them too. */
-enum { ROOTS_KEY = 100, COMPANIONS_KEY, REGISTRY_ROOT_KEY };
 
 /* In an OPEN_CLOSURE the slots lie on the stack of a coroutine. */
 enum form { ARRAY, HASH, USERDATA, C_CLOSURE, LUA_CLOSURE, COROUTINE, OPEN_CLOSURE, FORMS, EPHEMERON, METATABLE };
@@ -139,7 +137,7 @@ static int lua_set_own_upvalue(State *state)
  * With a `number`, the function also has constants, names and an inner function that nothing else refers to. */
 static void lua_push_factory(State *state, int values, int number, struct reading reading)
 {
-    char names[5 * MOST_VALUES] = "v0", cases[32 * MOST_VALUES] = "if slot == 0 then v0 = x ", own[300] = "", name[32];
+    char names[5 * MOST_VALUES] = "v0", cases[32 * MOST_VALUES] = "if slot == 0 then v0 = x ", own[300] = "";
     char source[sizeof names + 2 * sizeof cases + sizeof own + 300];
     for (int value = 1; value < values; value++) {
         sprintf(names + strlen(names), ",v%d", value);
@@ -152,8 +150,7 @@ static void lua_push_factory(State *state, int values, int number, struct readin
             "local pause, %s = ... local function f(slot, x) %s%s end end "
             "while pause do local slot, x, is_last = pause(f) %s end if is_last then break end end return f",
             names, cases, own, cases);
-    sprintf(name, "=chunk%d", number);
-    lua_push_chunk(state, source, strlen(source), name, reading);
+    lua_compile(state, source, reading);
 }
 
 /* Pushes the coroutine that has made a function with this many upvalues, and the function. */
@@ -161,7 +158,7 @@ static void lua_push_plain_closure(State *state, int values, int stays_open)
 {
     if (lua_rawgeti(state, FACTORIES, values) == LUA_TNIL) {
         lua_pop(state, 1);
-        lua_push_factory(state, values, 0, (struct reading){.pace = WHOLE});
+        UNREFUSED(lua_push_factory(state, values, 0, (struct reading){.pace = WHOLE}));
         lua_pushvalue(state, -1);
         lua_rawseti(state, FACTORIES, values);
     }
@@ -180,7 +177,10 @@ static void lua_make_closure(State *state, const struct header *header, int way)
     if (way < 8) {
         lua_push_plain_closure(state, values, stays_open);
     } else {
-        lua_push_factory(state, values, ++chunks, is_binary ? (struct reading){.pace = WHOLE} : reading);
+        if (is_binary)
+            UNREFUSED(lua_push_factory(state, values, ++chunks, (struct reading){.pace = WHOLE}));
+        else
+            lua_push_factory(state, values, ++chunks, reading);
         if (is_binary && stays_open)
             lua_reload(state, way >= 24, reading);
         lua_pushvalue(state, -1);
@@ -220,10 +220,19 @@ static void lua_make_unfinished_table(State *state)
     lua_set_companion(state);
 }
 
+/* Lua sweeps a hundred objects in a step, so a small heap is otherwise never seen half swept. */
+static void lua_make_garbage(State *state, int count)
+{
+    for (; count > 0; count--)
+        lua_createtable(state, 0, 0), lua_pop(state, 1);
+}
+
 /* Puts a new object in the place of the OBJECT, which is above the top. Gives its block's header. */
 static struct header *lua_make_object(State *state, const struct header *header, size_t size, int way)
 {
     int values = header->slots + 1;
+    if (way >= 24 && header->form != LUA_CLOSURE && header->form != OPEN_CLOSURE)
+        UNREFUSED(lua_make_garbage(state, 90 + header->variant % 12));
     switch (header->form) {
     case USERDATA: {
         struct header **memory = lua_newuserdatauv(state, sizeof *memory + size, values - 1);

@@ -199,7 +199,7 @@ static int lua_protected_store(State *state)
 {
     struct header *header = lua_header(state, OBJECT);
     if (lua.way >= STORE_WAYS)
-        lua_take_detour(state, lua.way - STORE_WAYS + header->variant / 2 % 2 * (DETOURS - 16), header->variant % 2);
+        lua_take_detour(state, lua.way - STORE_WAYS + header->variant / 2 * 4, header->variant % 2);
     if (lua.slot == LMA_CLASS)
         lua_set_class(state, header, *header);
     else

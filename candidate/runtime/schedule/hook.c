@@ -10,6 +10,7 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/select.h>
@@ -44,10 +45,19 @@ static inline uint32_t site_of(const char *caller)
     return caller >= __ehdr_start && caller < __etext ? caller - __ehdr_start : 0;
 }
 
+static inline int ask_scheduler(int kind, uint32_t site, const volatile void *address)
+{
+    return lma_schedule_hook ? lma_schedule_hook((uint8_t)kind, site && !(kind & UNNUMBERED), site, address, kind >> 16) : UNCONTROLLED;
+}
+
+/* These two belong to own_threads.c. */
+static struct own_thread *own_threads;
+static int at_with_own_threads(int kind, uint32_t site, const volatile void *address);
+
 /* A scheduling point. A thread that is not under control must really wait for what it needs. */
 static inline int at(int kind, uint32_t site, const volatile void *address)
 {
-    return lma_schedule_hook ? lma_schedule_hook((uint8_t)kind, site && !(kind & UNNUMBERED), site, address, kind >> 16) : UNCONTROLLED;
+    return own_threads ? at_with_own_threads(kind, site, address) : ask_scheduler(kind, site, address);
 }
 
 #define SITE site_of(__builtin_return_address(0))
@@ -102,24 +112,4 @@ __attribute__((constructor(101))) static void wrap_cxx_library(void)
             wrap_imports(library, DT_JMPREL, DT_PLTRELSZ);
             wrap_imports(library, DT_RELA, DT_RELASZ);
         }
-}
-
-/* Threads that the candidate starts run freely. A forked child has none of its parent's. */
-static pid_t process_with_own_threads;
-
-__attribute__((visibility("default"))) int lma_schedule_has_own_threads(void)
-{
-    return process_with_own_threads && process_with_own_threads == getpid();
-}
-
-WRAP(int, pthread_create, void *thread, void *attributes, void *routine, void *argument)
-{
-    process_with_own_threads = getpid();
-    return __real_pthread_create(thread, attributes, routine, argument);
-}
-
-WRAP(int, thrd_create, void *thread, void *routine, void *argument)
-{
-    process_with_own_threads = getpid();
-    return __real_thrd_create(thread, routine, argument);
 }

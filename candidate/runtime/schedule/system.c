@@ -16,8 +16,6 @@ WRAP(ssize_t, getrandom, uint8_t *buffer, size_t size)
 
 WRAP(int, getentropy, void *buffer, size_t size) { return __wrap_getrandom(buffer, size) < 0; }
 
-long __real_syscall(long, long, long, long, long, long, long);
-
 static long futex_wait(uint32_t site, volatile int *word, int operation, int expected, const struct timespec *time, long f)
 {
     int reply = at(lma_schedule_has_point_numbers ? YIELD : CALL, site, word);

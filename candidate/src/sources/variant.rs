@@ -25,6 +25,7 @@ pub enum Variant {
 
 const SCHEDULE_RUNTIME: &str = concat!(
     include_str!("../../runtime/schedule/hook.c"),
+    include_str!("../../runtime/schedule/own_threads.c"),
     include_str!("../../runtime/schedule/accesses.c"),
     include_str!("../../runtime/schedule/time.c"),
     include_str!("../../runtime/schedule/locks.c"),

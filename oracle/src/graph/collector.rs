@@ -64,6 +64,11 @@ pub struct LoggedCall {
     pub only_reads: bool,
 }
 
+impl LoggedCall {
+    /// The text of the entry after a `collect` that lets the collector's own threads go on until they wait.
+    pub const OWN_THREADS: &str = "await_own_threads()";
+}
+
 pub trait Collector: Sync {
     /// Applies to the calls that follow.
     fn prepare(&self, way: Way, refusal: Refusal);

@@ -35,7 +35,7 @@ impl Inspector {
     }
 
     /// In a counted heap, checks that whatever has lost its last reference during this event is gone.
-    pub(super) fn check_counts(&mut self, is_local: impl Fn(Index) -> bool) -> Judged {
+    pub(super) fn check_counts(&mut self) -> Judged {
         let mut released = std::mem::take(&mut self.graph.released);
         if self.ignored.is_none() || !self.promises.has(Feature::Counted) {
             return Ok(());
@@ -46,7 +46,7 @@ impl Inspector {
             self.graph.trim_holders(index);
             let (graph, node) = (&self.graph, &self.graph[index]);
             let is_counted = |(holder, slot): (Index, _)| graph[holder].may_keep_alive(slot);
-            let is_kept = node.is_rooted || node.pinned_at.is_some() || is_local(index);
+            let is_kept = node.is_rooted || node.pinned_at.is_some() || node.in_hand > 0;
             if !node.is_freed && !is_kept && !graph.holders(index).any(is_counted) {
                 self.report_overdue(index, Some("unreferenced"), "as soon as nothing refers to it".into())?;
             }
@@ -58,7 +58,7 @@ impl Inspector {
         let Self { graph, tracer, walk, .. } = self;
         tracer.restart();
         for &index in &graph.survivors {
-            if graph[index].is_rooted || graph[index].pinned_at.is_some() {
+            if graph[index].is_rooted || graph[index].pinned_at.is_some() || graph[index].in_hand > 0 {
                 tracer.reach(index, Via::Root);
             }
         }

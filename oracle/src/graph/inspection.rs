@@ -12,6 +12,7 @@ use lmatrace::{ObjectId, Pattern};
 use super::Judged;
 use super::census::{Census, Effects};
 use super::changes::Changes;
+use super::claims::Claims;
 use super::collector::{Collector, Notice, Ref, View};
 use super::describe::slot_name;
 use super::model::{Graph, Index, Node};
@@ -28,7 +29,11 @@ pub struct Inspector {
     pub(super) tracer: Tracer,
     pub(super) walk: Walk,
     pub(super) changes: Changes,
+    pub(super) claims: Claims,
     pub census: Census,
+    pub(super) failed_allocations: u64,
+    /// How many objects are among the local variables of any mutator.
+    pub(super) in_hand: usize,
     /// The number of the current event, and what it has caused so far.
     pub event: u64,
     pub effects: Effects,
@@ -67,7 +72,24 @@ impl Inspector {
         let (graph, walk, census, event, effects, has_revived) = Default::default();
         let tracer = Tracer::new(port.progress());
         let changes = Changes::new(Tracer::new(port.progress()));
-        Self { port, promises, ignored, graph, tracer, walk, changes, census, event, effects, has_revived, seed }
+        let (claims, failed_allocations, in_hand) = Default::default();
+        Self {
+            port,
+            promises,
+            ignored,
+            graph,
+            tracer,
+            walk,
+            changes,
+            claims,
+            census,
+            failed_allocations,
+            in_hand,
+            event,
+            effects,
+            has_revived,
+            seed,
+        }
     }
 
     pub fn payload(&self, object: ObjectId) -> Payload {
@@ -83,6 +105,17 @@ impl Inspector {
         self.inspect_after(self.port.take_notices(), true).map(drop)
     }
 
+    /// A runtime may collect in any call that changes its heap, or beside the mutators. It has to keep what they hold.
+    /// Returns whether it has collected.
+    pub fn inspect_if_collected(&mut self) -> Judged<bool> {
+        let notices = self.port.take_notices();
+        if notices.is_empty() {
+            return Ok(false);
+        }
+        self.effects.collected = true;
+        self.inspect_after(notices, false).map(|_| true)
+    }
+
     /// Returns whether it has walked the heap.
     pub(super) fn inspect_after(&mut self, notices: Vec<Notice>, must_walk: bool) -> Judged<bool> {
         self.tracer.restart();
@@ -96,6 +129,13 @@ impl Inspector {
             self.changes.has_skipped = true;
             self.census.partly_checked_steps += u64::from(is_checked);
             self.run_finalizers();
+        }
+        if self.in_hand > 0 {
+            // What only a mutator holds was taken for garbage, and it may yet be stored.
+            self.changes.forget_garbage();
+        }
+        if let Some(&index) = self.walk.freed.iter().find(|&&index| self.graph[index].in_hand > 0) {
+            self.identify(index, Via::Local, None)?;
         }
         let failure = self.walk.failed_check.take().filter(|_| is_checked).map(|what| {
             Finding::new(Kind::Corruption, Some("runtime"), "the runtime passes its checks of itself", what)

@@ -25,6 +25,8 @@ pub struct Node {
     /// The number of its root, which it has while it is rooted or its finalizer may need one.
     pub root: Option<u32>,
     pub is_rooted: bool,
+    /// How many mutators have it among their local variables.
+    pub in_hand: u16,
     pub finalizer: Option<Finalizer>,
     pub finalizations: u32,
     /// Its addresses at the time when it was pinned.
@@ -106,6 +108,8 @@ pub struct Graph {
     pub unfreed_bytes: u64,
     /// The objects that have lost a reference during the current event.
     pub released: Vec<Index>,
+    /// No root then has a second owner, since a reproducer may make the calls of two threads in another order.
+    pub has_overlapping_mutators: bool,
 }
 
 impl Graph {
@@ -164,20 +168,26 @@ impl Graph {
         self.roots.iter().zip(0..).filter_map(|(owner, root)| Some((owner.filter(|&it| self[it].is_rooted)?, root)))
     }
 
-    /// The root that `claim_root` would give next.
-    pub fn vacant_root(&self) -> u32 {
-        self.vacant_roots.last().copied().unwrap_or(self.roots.len() as u32)
+    /// A root that no object has. It is for `assign_root`, or else for `vacate_root`.
+    pub fn reserve_root(&mut self) -> u32 {
+        self.vacant_roots.pop().unwrap_or_else(|| {
+            self.roots.push(None);
+            self.roots.len() as u32 - 1
+        })
+    }
+
+    pub fn assign_root(&mut self, root: u32, index: Index) {
+        (self.roots[root as usize], self[index].root) = (Some(index), Some(root));
+    }
+
+    pub fn vacate_root(&mut self, root: u32) {
+        self.roots[root as usize] = None;
+        self.vacant_roots.extend((!self.has_overlapping_mutators).then_some(root));
     }
 
     pub fn claim_root(&mut self, index: Index) -> u32 {
-        if let Some(root) = self[index].root {
-            return root;
-        }
-        let root = self.vacant_root();
-        if self.vacant_roots.pop().is_none() {
-            self.roots.push(None);
-        }
-        (self.roots[root as usize], self[index].root) = (Some(index), Some(root));
+        let root = self[index].root.unwrap_or_else(|| self.reserve_root());
+        self.assign_root(root, index);
         root
     }
 
@@ -186,8 +196,7 @@ impl Graph {
         let node = &mut self[index];
         let is_needed = node.is_rooted || node.finalizer.is_some_and(|finalizer| finalizer.resurrects);
         if let Some(root) = node.root.take_if(|_| !is_needed) {
-            self.roots[root as usize] = None;
-            self.vacant_roots.push(root);
+            self.vacate_root(root);
         }
     }
 

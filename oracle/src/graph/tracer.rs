@@ -99,7 +99,7 @@ impl Tracer {
         None
     }
 
-    /// Gives a shortest strong path from a root to an object, and marks nothing else.
+    /// Gives a shortest strong path from a root to an object.
     pub fn path_from_root(&mut self, graph: &Graph, index: Index) -> Option<Vec<(Via, Index)>> {
         self.restart();
         let root = self.search_back(graph, index, |node| node.is_rooted)?;
@@ -107,10 +107,13 @@ impl Tracer {
             Via::Edge(target, slot) => Some((Via::Edge(holder, slot), target)),
             _ => None,
         });
-        let path: Vec<_> = [(Via::Root, root)].into_iter().chain(edges).collect();
+        Some([(Via::Root, root)].into_iter().chain(edges).collect())
+    }
+
+    /// Marks the objects on a path, and nothing else.
+    pub fn retrace(&mut self, path: &[(Via, Index)]) {
         self.restart();
         path.iter().for_each(|&(via, index)| _ = self.reach(index, via));
-        Some(path)
     }
 
     /// Returns the ephemerons whose values become reachable through this object: those that wait for it as their key,

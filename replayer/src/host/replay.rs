@@ -223,8 +223,7 @@ impl Replayer {
         options: &Options,
         is_observed: bool,
     ) -> Result<Observed, lmatrace::Error> {
-        let must_take_turns =
-            header.schedule() == Concurrency::Controlled && !self.candidate().contract.allows_overlap();
+        let must_take_turns = self.candidate().contract.needs_turns(header.schedule());
         let serial = must_take_turns.then(|| Header { concurrency: Concurrency::Serial, ..header.clone() });
         let header = serial.as_ref().unwrap_or(header);
         let mut run = match self.build_for(header) {

@@ -11,7 +11,7 @@ pub fn is_resettable(candidate: &Candidate, trace: &Trace) -> bool {
     is_plain_library
         // The candidate has read its options before the snapshot.
         && trace.header.env.is_empty()
-        && !matches!(trace.header.profile, Profile::Misuse | Profile::Collector)
+        && trace.header.profile != Profile::Misuse
         && trace.events.iter().all(|event| event.process == 0 && leaves_only_memory_and_threads(event.op))
 }
 
@@ -24,6 +24,7 @@ fn leaves_only_memory_and_threads(op: Op) -> bool {
             | Op::Free { .. }
             | Op::FreeBatch { .. }
             | Op::Call(_)
+            | Op::Graph(_)
             | Op::Write { .. }
             | Op::ReadCheck { .. }
             | Op::Transfer { .. }

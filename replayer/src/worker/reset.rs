@@ -5,7 +5,7 @@ use std::sync::{Arc, Barrier};
 
 use lma_sys::snapshot::Snapshot;
 
-use super::{SOCKET, checked, faults, spawn};
+use super::{SOCKET, checked, collector, faults, spawn};
 use crate::Candidate;
 use crate::protocol::message::{self, Check, Mode, Order, Report, Tally};
 
@@ -19,9 +19,10 @@ pub fn serve(candidate: &Candidate, mut check: Check, run: impl Fn(Mode) -> io::
     prepare_memory()?;
     let load = || {
         checked::prepare_model();
-        if let Ok(library) = candidate.open() {
+        if let Ok(mut library) = candidate.open() {
             // The pages of its imports become writable, which the snapshot must hold. Each job reports a failure itself.
             faults::redirect(library.base(), &check.imports).ok();
+            collector::open_for_all_jobs(candidate, &mut library);
         }
     };
     let mut snapshot = match Snapshot::after(load) {

@@ -106,7 +106,8 @@ impl Snapshot {
                 (MMPermissions::WRITE, MprotectFlags::WRITE),
                 (MMPermissions::EXECUTE, MprotectFlags::EXEC),
             ];
-            let access = access.into_iter().filter(|it| map.perms.contains(it.0)).map(|it| it.1).collect();
+            let access: MprotectFlags =
+                access.into_iter().filter(|it| map.perms.contains(it.0)).map(|it| it.1).collect();
             let is_labs =
                 |path: &std::path::Path| path.to_string_lossy().starts_with(&format!("/memfd:{MAPPING_NAME}"));
             match &map.pathname {
@@ -115,6 +116,8 @@ impl Snapshot {
                     return refuse("it maps reserved space");
                 }
                 MMapPath::Path(path) if is_labs(path) => {}
+                // The C library maps its table of character sets like this.
+                MMapPath::Path(_) if access == MprotectFlags::READ => {}
                 _ if map.perms.contains(MMPermissions::SHARED) => return refuse("it has shared memory"),
                 MMapPath::Anonymous | MMapPath::Heap => self.anonymous.push((range.clone(), access)),
                 MMapPath::Other(name) if name.starts_with("anon:") => self.anonymous.push((range.clone(), access)),

@@ -119,7 +119,9 @@ impl Benchmark {
         self.subjects.iter_mut().for_each(|subject| subject.idle.clear());
         let (header, processes) = (trace.header().clone(), self.extent.processes.clone());
         let events = Paced::new(trace, self.extent.duration, marks, |process| processes.contains_key(&process));
-        let mut round = Round { concurrency: header.schedule(), benchmark: self, meter };
+        let is_collector = header.profile == lmatrace::Profile::Collector;
+        let concurrency = if is_collector { Concurrency::Serial } else { header.schedule() };
+        let mut round = Round { concurrency, benchmark: self, meter };
         images::dispatch(&mut round, &header, events)?;
         Ok(round.meter)
     }

@@ -7,12 +7,12 @@ use std::cell::Cell;
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, OnceLock};
 use std::thread::ThreadId;
 
-use lma_candidate::Candidate;
+use lma_candidate::{Candidate, Feature};
 use lma_oracle::Finding;
-use lma_oracle::graph::{Census, Effects, Inspector, Judged, Mutator};
+use lma_oracle::graph::{Census, Effects, Heap, Inspector, Judged, Locals};
 use lma_sys::Library;
 use lmatrace::graph::{GraphOp, Packed};
 use lmatrace::{Concurrency, ObjectId};
@@ -22,16 +22,18 @@ use crate::protocol::message::{self, Mode, Report, Tally};
 use crate::protocol::shared::{Progress, View};
 use crate::protocol::timing::CallTime;
 use crate::worker::{self, Executor};
-use port::Port;
+use port::{Port, Tables};
 
 thread_local! {
-    /// Whether this thread has made any event but a `collect`.
-    static IS_MUTATOR: Cell<bool> = const { Cell::new(false) };
+    /// A thread has them from its first event that is no `collect` of a lent thread.
+    static LOCALS: Cell<Option<&'static Mutex<Locals>>> = const { Cell::new(None) };
 }
 
 pub struct Host {
     port: &'static Port,
-    mutator: Mutex<Mutator>,
+    heap: Heap,
+    /// For a collector whose threads are all one mutator.
+    common_locals: Option<&'static Mutex<Locals>>,
     /// The thread that opened the collector, which needs no attaching.
     first_thread: ThreadId,
     is_observed: bool,
@@ -42,50 +44,67 @@ pub struct Host {
     explains: Option<Vec<ObjectId>>,
 }
 
+fn open_once(candidate: &Candidate, library: &mut Library, is_checked: bool) -> Result<Tables, String> {
+    static OPENED: OnceLock<Result<Tables, String>> = OnceLock::new();
+    let promises = candidate.contract.collector.as_ref().ok_or("it is no collector")?;
+    OPENED.get_or_init(|| port::open(candidate.collector_table(library)?, promises, is_checked)).clone()
+}
+
+/// Is called before a worker's snapshot, since starting a runtime can take as long as a hundred traces. A concurrent
+/// collector may start threads, which no snapshot holds. Each job reports a failure itself.
+pub fn open_for_all_jobs(candidate: &Candidate, library: &mut Library) {
+    if candidate.contract.collector.as_ref().is_some_and(|promises| !promises.has(Feature::Concurrent)) {
+        open_once(candidate, library, true).ok();
+    }
+}
+
 impl Host {
     pub fn bind(candidate: &Candidate, mode: &Mode, library: &mut Library) -> Result<Self, String> {
         let promises = candidate.contract.collector.clone().ok_or("it is no collector")?;
         let settings = if let Mode::Check(settings) = mode { Some(settings) } else { None };
-        let port = Port::open(candidate.collector_table(library)?, &promises, settings.map(|it| &it.options))?;
-        let port = Box::leak(Box::new(port));
+        let tables = open_once(candidate, library, settings.is_some())?;
+        let port = &*Box::leak(Box::new(Port::new(tables, library, settings.is_some_and(|it| it.options.logs_calls))));
+        let concurrency = settings.map_or(Concurrency::Serial, |it| it.concurrency);
+        let overlaps = promises.has(Feature::Overlapping) && concurrency != Concurrency::Serial;
         let ignored = settings.map(|it| it.options.ignored.clone());
-        let mutator = Mutator::new(Inspector::new(port, promises, ignored, settings.map_or(0, |it| it.seed)));
-        let (first_thread, is_observed) = (std::thread::current().id(), settings.is_some_and(|it| it.is_observed));
-        let (is_timed, explains) = (settings.is_none(), settings.and_then(|it| it.options.why_alive.clone()));
-        let lends_threads = settings.is_some_and(|it| it.concurrency == Concurrency::Controlled);
-        Ok(Self { port, mutator: Mutex::new(mutator), first_thread, is_observed, lends_threads, is_timed, explains })
+        Ok(Self {
+            port,
+            heap: Heap::new(Inspector::new(port, promises, ignored, settings.map_or(0, |it| it.seed)), overlaps),
+            common_locals: (!port.keeps_threads_apart()).then(|| &*Box::leak(Box::default())),
+            first_thread: std::thread::current().id(),
+            is_observed: settings.is_some_and(|it| it.is_observed),
+            lends_threads: concurrency == Concurrency::Controlled,
+            is_timed: settings.is_none(),
+            explains: settings.and_then(|it| it.options.why_alive.clone()),
+        })
     }
 
-    fn mutator(&self) -> MutexGuard<'_, Mutator> {
-        // One thread runs at a time, so it can be locked only by one that is stopped inside a call.
+    fn locals(&self) -> MutexGuard<'static, Locals> {
+        let locals = LOCALS.get().or(self.common_locals).unwrap_or_else(|| Box::leak(Box::default()));
+        LOCALS.set(Some(locals));
+        // Only common ones can be locked, by a thread that is stopped inside a call.
         let overlap = |_| worker::conclude(&Report::Unsupported("the calls of two mutators cannot overlap".into()));
-        self.mutator.try_lock().unwrap_or_else(overlap)
+        locals.try_lock().unwrap_or_else(overlap)
     }
 
     /// Gives what the event has caused.
     fn play(&self, op: GraphOp, event: u64) -> Judged<Effects> {
-        let mut mutator = match op {
-            GraphOp::Collect { work, steps } if self.lends_threads && !IS_MUTATOR.get() => {
+        match op {
+            GraphOp::Collect { work, steps } if self.lends_threads && LOCALS.get().is_none() => {
                 self.port.work(work, steps);
-                // A mutator that is stopped inside a call checks the heap when that returns.
-                let Ok(mut mutator) = self.mutator.try_lock() else { return Ok(Effects::default()) };
-                mutator.inspector.event = event;
-                return mutator.inspect_if_collected().map(|()| mutator.inspector.effects);
+                self.heap.inspect_between_events(event, |inspector| inspector.inspect_if_collected().map(drop))
             }
-            _ => self.mutator(),
-        };
-        IS_MUTATOR.set(true);
-        mutator.inspector.event = event;
-        mutator.play(op).map(|()| mutator.inspector.effects)
+            _ => self.heap.play(&mut self.locals(), op, event),
+        }
     }
 
     fn count(&self, event: u64) -> Judged<Effects> {
-        let inspector = &mut self.mutator().inspector;
-        (inspector.event, inspector.effects) = (event, Effects::default());
-        inspector.inspect()?;
-        let retention = self.explains.as_ref().map(|objects| inspector.retention(objects));
-        message::send(worker::SOCKET, &Report::Counted(Census { retention, ..inspector.census.clone() })).ok();
-        Ok(inspector.effects)
+        self.heap.inspect_between_events(event, |inspector| {
+            inspector.inspect()?;
+            let retention = self.explains.as_ref().map(|objects| inspector.retention(objects));
+            message::send(worker::SOCKET, &Report::Counted(Census { retention, ..inspector.census.clone() })).ok();
+            Ok(())
+        })
     }
 }
 
@@ -103,6 +122,9 @@ impl Executor for Host {
     }
 
     fn detach_thread(&self) {
+        if self.common_locals.is_none() && LOCALS.get().is_some() {
+            self.heap.drop_locals(&mut self.locals());
+        }
         self.port.detach();
     }
 
@@ -138,8 +160,7 @@ impl Executor for Host {
     }
 
     fn tally(&self) -> Tally {
-        let mutator = self.mutator();
-        let (served, refused) = (mutator.inspector.census.objects, mutator.refused);
+        let (served, refused) = self.heap.served_and_refused();
         Tally { served, refused, busy_nanos: self.port.busy().as_nanos() as u64, ..Tally::default() }
     }
 }

@@ -6,7 +6,6 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 use std::ptr::NonNull;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
@@ -14,12 +13,11 @@ use std::time::{Duration, Instant};
 use lma_candidate::{Feature, Promises};
 use lma_oracle::graph::{Answer, Collector, Data, LoggedCall, Notice, Ref, View};
 use lma_port::collector::{self, NO_ROOT, RUNTIME_TABLE, Request, Runtime, TABLE};
-use lma_sys::ticks;
+use lma_sys::{Library, ticks};
 use lmatrace::ObjectId;
 use lmatrace::graph::{CLASS, Hold, Layout, Refusal, Slot, Way, Work};
 
 use super::host;
-use crate::Options;
 use crate::protocol::message::{self, Report};
 use crate::worker::{self, controlled::uninterrupted};
 
@@ -28,16 +26,22 @@ thread_local! {
     static LATEST_CALL: Cell<u64> = const { Cell::new(0) };
     /// The number of the event that this thread is in, or was in last.
     pub static EVENT: Cell<u64> = const { Cell::new(0) };
+    /// For each call of the current event that can fail.
+    static REFUSAL: Cell<Refusal> = const { Cell::new(Refusal::NONE) };
+    /// The way that this thread has set last.
+    static WAY: Cell<Way> = const { Cell::new(0) };
 }
 
-/// Only one thread runs at a time, so its counters need no locked instruction.
+pub type Tables = (&'static collector::Collector, &'static Runtime);
+
 pub struct Port {
     gc: &'static collector::Collector,
     runtime: &'static Runtime,
     logs_calls: bool,
+    /// The way that any thread has set last.
     way: AtomicU8,
-    /// For each call of the current event that can fail.
-    refusal: Mutex<Refusal>,
+    /// Only a build for the controlled scheduler has it. It says whether the collector has threads of its own.
+    run_own_threads: Option<extern "C" fn() -> c_int>,
     calls: AtomicU64,
     /// Spent inside the collector.
     ticks: AtomicU64,
@@ -106,55 +110,61 @@ macro_rules! call {
     }};
 }
 
+/// Checks that the tables have what the collector promises, and opens it.
+pub fn open((table, runtime): Tables, promises: &Promises, is_checked: bool) -> Result<Tables, String> {
+    let lacks = |feature| !promises.has(feature);
+    let functions = [
+        ("open", table.open.is_some()),
+        ("allocate", table.allocate.is_some()),
+        ("collect", table.collect.is_some()),
+        ("get_root", table.get_root.is_some()),
+        ("set_root", table.set_root.is_some()),
+        ("load", table.load.is_some()),
+        ("store", table.store.is_some()),
+        ("view", table.view.is_some()),
+        ("copy", table.copy.is_some() || lacks(Feature::BulkCopy)),
+        ("find", table.find.is_some() || lacks(Feature::Handles)),
+        ("set_weak", table.set_weak.is_some() || lacks(Feature::WeakModes)),
+        ("set_finalizer", table.set_finalizer.is_some() || lacks(Feature::Finalizers)),
+    ];
+    let runtime_functions = [
+        ("open", runtime.open.is_some() || lacks(Feature::Pressure)),
+        ("set_way", runtime.set_way.is_some() || lacks(Feature::Ways)),
+        ("tune", runtime.tune.is_some() || lacks(Feature::Tuning)),
+        (
+            "retain",
+            runtime.retain.is_some()
+                || runtime.release.is_none()
+                    && [Feature::Counted, Feature::Concurrent, Feature::Overlapping].into_iter().all(lacks),
+        ),
+        ("release", runtime.release.is_some() || runtime.retain.is_none()),
+    ];
+    for (table, functions) in [(TABLE, &functions[..]), (RUNTIME_TABLE, &runtime_functions)] {
+        if let Some((name, _)) = functions.iter().find(|function| !function.1) {
+            return Err(format!("{table} needs the function {name}"));
+        }
+    }
+    // SAFETY: nothing has been called yet.
+    runtime.open.inspect(|open| unsafe { open(host::for_runtime(is_checked)) });
+    // SAFETY: only the runtime has been opened.
+    match table.open.map_or(lma_port::EINVAL, |open| unsafe { open(&host::HOST) }) {
+        lma_port::OK => Ok((table, runtime)),
+        status => Err(format!("the collector does not open: {}", std::io::Error::from_raw_os_error(status))),
+    }
+}
+
 impl Port {
-    /// A replay that only measures has no `options`.
-    pub fn open(
-        (table, runtime): (&'static collector::Collector, &'static Runtime),
-        promises: &Promises,
-        options: Option<&Options>,
-    ) -> Result<Self, String> {
-        let lacks = |feature| !promises.has(feature);
-        let functions = [
-            ("open", table.open.is_some()),
-            ("allocate", table.allocate.is_some()),
-            ("collect", table.collect.is_some()),
-            ("get_root", table.get_root.is_some()),
-            ("set_root", table.set_root.is_some()),
-            ("load", table.load.is_some()),
-            ("store", table.store.is_some()),
-            ("view", table.view.is_some()),
-            ("copy", table.copy.is_some() || lacks(Feature::BulkCopy)),
-            ("find", table.find.is_some() || lacks(Feature::Handles)),
-            ("set_weak", table.set_weak.is_some() || lacks(Feature::WeakModes)),
-            ("set_finalizer", table.set_finalizer.is_some() || lacks(Feature::Finalizers)),
-        ];
-        let runtime_functions = [
-            ("open", runtime.open.is_some() || lacks(Feature::Pressure)),
-            ("set_way", runtime.set_way.is_some() || lacks(Feature::Ways)),
-            ("tune", runtime.tune.is_some() || lacks(Feature::Tuning)),
-            (
-                "retain",
-                runtime.retain.is_some()
-                    || runtime.release.is_none() && lacks(Feature::Counted) && lacks(Feature::Concurrent),
-            ),
-            ("release", runtime.release.is_some() || runtime.retain.is_none()),
-        ];
-        for (table, functions) in [(TABLE, &functions[..]), (RUNTIME_TABLE, &runtime_functions)] {
-            if let Some((name, _)) = functions.iter().find(|function| !function.1) {
-                return Err(format!("{table} needs the function {name}"));
-            }
-        }
-        let (logs_calls, way, refusal) = (options.is_some_and(|it| it.logs_calls), 0.into(), Refusal::NONE.into());
+    /// The tables are from [`open`].
+    pub fn new((gc, runtime): Tables, library: &mut Library, logs_calls: bool) -> Self {
+        // SAFETY: this is its type in runtime/schedule/own_threads.c.
+        let run_own_threads = unsafe { library.symbol("lma_schedule_run_own_threads") };
         let ([calls, spent, busy_nanos], opened) = (Default::default(), (Instant::now(), ticks()));
-        // SAFETY: nothing has been called yet.
-        runtime.open.inspect(|open| unsafe { open(host::for_runtime(options.is_some())) });
-        // SAFETY: only the runtime has been opened.
-        match table.open.map_or(lma_port::EINVAL, |open| unsafe { open(&host::HOST) }) {
-            lma_port::OK => {
-                Ok(Self { gc: table, runtime, logs_calls, way, refusal, calls, ticks: spent, opened, busy_nanos })
-            }
-            status => Err(format!("the collector does not open: {}", std::io::Error::from_raw_os_error(status))),
-        }
+        Self { gc, runtime, logs_calls, way: 0.into(), run_own_threads, calls, ticks: spent, opened, busy_nanos }
+    }
+
+    /// Whether each thread has its own way and its own retained references.
+    pub fn keeps_threads_apart(&self) -> bool {
+        self.gc.capabilities & collector::OVERLAPPING != 0
     }
 
     pub fn ticks(&self) -> u64 {
@@ -174,8 +184,7 @@ impl Port {
     fn log(&self, effect: Effect, text: impl FnOnce() -> String) {
         static THREADS: AtomicU32 = AtomicU32::new(0);
         thread_local!(static THREAD: u32 = THREADS.fetch_add(1, Relaxed));
-        LATEST_CALL.set(self.calls.load(Relaxed) + 1);
-        self.calls.store(self.calls(), Relaxed);
+        LATEST_CALL.set(self.calls.fetch_add(1, Relaxed) + 1);
         if self.logs_calls {
             let letter = match effect {
                 Effect::Changes => None,
@@ -201,13 +210,14 @@ impl Port {
         self.log(effect, text);
         let start = ticks();
         let result = if effect == Effect::OnlyGives { uninterrupted(call) } else { call() };
+        // The time matters only in a replay whose threads take turns, so this needs no locked instruction.
         self.ticks.store(self.ticks() + ticks().saturating_sub(start), Relaxed);
         result
     }
 
     /// Makes a call under the event's refusal. A reproducer goes on only if the `outcome`, an expression, is the same.
     fn refusing<T>(&self, call: impl FnOnce() -> T, outcome: impl FnOnce(&T) -> String) -> T {
-        let refusal @ Refusal { skip, count, every } = *self.refusal.lock().expect("a panic ends the worker");
+        let refusal @ Refusal { skip, count, every } = REFUSAL.get();
         if count == 0 {
             return call();
         }
@@ -237,6 +247,9 @@ impl Port {
         let text = || format!("gc->collect(LMA_{}, {steps})", work.to_string().to_uppercase());
         // SAFETY: see the top of the file.
         self.timed(Effect::Changes, text, || self.gc.collect.map(|collect| unsafe { collect(work as c_int, steps) }));
+        if self.run_own_threads.is_some_and(|run| run() != 0) {
+            self.log(Effect::Changes, || LoggedCall::OWN_THREADS.into());
+        }
     }
 
     pub fn attach(&self) {
@@ -250,8 +263,9 @@ impl Port {
 
 impl Collector for Port {
     fn prepare(&self, way: Way, refusal: Refusal) {
-        *self.refusal.lock().expect("a panic ends the worker") = refusal;
-        if self.runtime.set_way.is_some() && self.way.load(Relaxed) != way {
+        REFUSAL.set(refusal);
+        let latest = [self.way.load(Relaxed), WAY.replace(way)][usize::from(self.keeps_threads_apart())];
+        if self.runtime.set_way.is_some() && latest != way {
             self.way.store(way, Relaxed);
             call!(self, Changes, runtime.set_way((way,)));
         }

@@ -56,6 +56,10 @@ impl Controlled {
             let advance_clock = library.required("lma_schedule_advance").map_err(io::Error::other)?;
             SETUP.get_or_init(|| (executor, advance_clock));
             *library.required::<*mut points::Hook>("lma_schedule_hook").map_err(io::Error::other)? = points::hook;
+            let callbacks = [points::pass_event as extern "C" fn(), threads::report_unseen_wait];
+            for (name, callback) in ["lma_schedule_pass_event", "lma_schedule_give_up"].into_iter().zip(callbacks) {
+                *library.required::<*mut extern "C" fn()>(name).map_err(io::Error::other)? = callback;
+            }
             let has_own_threads = library.required("lma_schedule_has_own_threads").map_err(io::Error::other)?;
             (has_own_threads, library.required("lma_schedule_has_point_numbers").map_err(io::Error::other)?)
         };

@@ -178,6 +178,13 @@ pub fn uninterrupted<T>(call: impl FnOnce() -> T) -> T {
     CALL.with_borrow_mut(|_| call())
 }
 
+/// Passes the current event from one thread to another, which takes its place. Each of the two calls this once.
+pub extern "C" fn pass_event() {
+    static PASSED: Mutex<Option<Call>> = Mutex::new(None);
+    let swap = |call: &mut Option<Call>| std::mem::swap(call, &mut PASSED.lock().expect("a panic ends the worker"));
+    CALL.with(|call| call.try_borrow_mut().map(|mut call| swap(&mut call)).ok());
+}
+
 /// Is called in the child of a fork, which has no other thread to switch to.
 pub fn enter_child() {
     IS_CHILD.store(true, Relaxed);

@@ -127,7 +127,11 @@ fn sleep(word: &AtomicU32, is_in_call: bool) {
         // The running thread is blocked on this one outside any scheduling point. The lab would have caused that hang,
         // so it is no finding.
         if outcome == Err(rustix::io::Errno::TIMEDOUT) && PROGRESS.load(Relaxed) == before {
-            conclude(&Report::Unsupported("a thread waits in a way that the controlled scheduler cannot see".into()));
+            report_unseen_wait();
         }
     }
+}
+
+pub extern "C" fn report_unseen_wait() {
+    conclude(&Report::Unsupported("a thread waits in a way that the controlled scheduler cannot see".into()))
 }

@@ -2,10 +2,17 @@
  *
  * An object is an instance of a class written in Python, whose base class here holds its id and its data and sees it
  * freed. A reference is a borrowed pointer. The cycle collector is off, except where the trace lets it work. */
+#ifndef _GNU_SOURCE
+#define _GNU_SOURCE
+#endif
+#include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-#include "link.h"
+#include "../link.h"
+#include "code.h"
 #include "lma_port.h"
 
 struct python_slot { int number; void *function; };
@@ -14,6 +21,7 @@ struct python_method { const char *name; void *(*function)(void *, void *); int 
 
 #define PYTHON_FUNCTIONS(X) \
     X(void, Py_InitializeEx, (int)) \
+    X(const char *, Py_GetVersion, (void)) \
     X(void, Py_IncRef, (void *)) \
     X(void, Py_DecRef, (void *)) \
     X(int, PyGC_Enable, (void)) \
@@ -29,6 +37,7 @@ struct python_method { const char *name; void *(*function)(void *, void *); int 
     X(void *, Py_CompileString, (const char *, const char *, int)) \
     X(void *, PyEval_EvalCode, (void *, void *, void *)) \
     X(void *, Py_BuildValue, (const char *, ...)) \
+    X(void *, PyUnicode_AsUTF8AndSize, (void *, size_t *)) \
     X(void, PyErr_Print, (void))
 PYTHON_FUNCTIONS(LMA_DECLARE)
 
@@ -48,58 +57,6 @@ static struct {
     int *skips_site;
     int way, is_eager;
 } python;
-
-/* Each class keeps its slots in another of CPython's containers. */
-static const char python_code[] =
-    "import gc\n"
-    "from _weakref import ref\n"
-    "roots = {}\n"
-    "class InList(Base):\n"
-    "    def __init__(self, slots): self.held = [None] * slots\n"
-    "    def get(self, slot): return self.held[slot]\n"
-    "    def put(self, slot, value): self.held[slot] = value\n"
-    "class InDict(InList):\n"
-    "    def __init__(self, slots): self.held = dict.fromkeys(range(slots))\n"
-    "class InTuple(InList):\n"
-    "    def __init__(self, slots): self.held = (None,) * slots\n"
-    "    def put(self, slot, value): self.held = (*self.held[:slot], value, *self.held[slot + 1:])\n"
-    "class InAttributes(Base):\n"
-    "    def __init__(self, slots): pass\n"
-    "    def get(self, slot): return getattr(self, f's{slot}', None)\n"
-    "    def put(self, slot, value): setattr(self, f's{slot}', value)\n"
-    "class InCells(InList):\n"
-    "    def get(self, slot): return self.held[slot] and self.held[slot]()\n"
-    "    def put(self, slot, value): self.held[slot] = lambda: value\n"
-    "def finalize(self):\n"
-    "    finalized(self)\n"
-    "    if self.root is not None: roots[self.root] = self\n"
-    "    if self.deed == 1: cycle = [[] for _ in range(50)]; cycle.append(cycle)\n"
-    "    if self.deed == 2: gc.collect()\n"
-    "forms = [InList, InDict, InTuple, InAttributes, InCells]\n"
-    "finalizing = {form: type('Finalizing', (form,), {'__del__': finalize}) for form in forms}\n"
-    "def allocate(form, slots, is_weak):\n"
-    "    made = forms[form % len(forms) if slots < 64 else 0](slots)\n"
-    "    made.is_weak = is_weak\n"
-    "    return made\n"
-    "def load(holder, slot):\n"
-    "    value = holder.get(slot)\n"
-    "    return value() if type(value) is ref else value\n"
-    "def store(holder, slot, target, way):\n"
-    "    if holder.is_weak and target is not None: target = ref(target, (lambda _: [[]]) if way % 2 else None)\n"
-    "    holder.put(slot, target)\n"
-    "def set_root(root, target): roots[root] = target\n"
-    "def get_root(root): return roots[root]\n"
-    "def set_finalizer(holder, root, way):\n"
-    "    if type(holder) not in finalizing: return None\n"
-    "    holder.root, holder.deed = root if root >= 0 else None, way % 3\n"
-    "    holder.__class__ = finalizing[type(holder)]\n"
-    "    return holder\n"
-    "def collect(generation): gc.collect(generation)\n"
-    "def tune(parameter, value):\n"
-    "    thresholds = list(gc.get_threshold())\n"
-    "    thresholds[parameter % 3] = 256 // max(value, 1) if parameter % 3 == 0 else value\n"
-    "    gc.set_threshold(*thresholds)\n"
-    "gc.freeze()\n";
 
 const char *lma_python_link(lma_find find, void *library)
 {
@@ -123,6 +80,13 @@ static void *python_finalized(void *unused, void *object)
 {
     (void)unused;
     python.host->finalized(((struct python_object *)object)->id);
+    return Py_BuildValue("");
+}
+
+static void *python_fail(void *unused, void *text)
+{
+    (void)unused;
+    python.runtime->failed(PyUnicode_AsUTF8AndSize(text, NULL));
     return Py_BuildValue("");
 }
 
@@ -153,11 +117,28 @@ static void python_open_runtime(const struct lma_runtime_host *host)
     python.runtime = host;
 }
 
+/* CPython looks for its standard library beside a program on the PATH, which may belong to another installation. */
+static void python_find_home(void)
+{
+    Dl_info library;
+    char *folder = dladdr((void *)Py_GetVersion, &library) ? realpath(library.dli_fname, NULL) : NULL, landmark[4200];
+    int major = 0, minor = 0;
+    sscanf(Py_GetVersion(), "%d.%d", &major, &minor);
+    for (char *slash; folder && (slash = strrchr(folder, '/')) && slash > folder;) {
+        *slash = 0;
+        snprintf(landmark, sizeof landmark, "%s/lib/python%d.%d/os.py", folder, major, minor);
+        if (access(landmark, R_OK) == 0)
+            setenv("PYTHONHOME", folder, 0);
+    }
+    free(folder);
+}
+
 static int python_open(const struct lma_host *host)
 {
     static struct python_slot slots[] = {{PY_TP_DEALLOC, (void *)python_deallocate}, {0, NULL}};
     static struct python_spec base = {"lma.Base", sizeof(struct python_object), 0, PY_TPFLAGS_BASETYPE, slots};
     static struct python_method finalized = {"finalized", python_finalized, PY_METH_O, NULL};
+    static struct python_method fail = {"fail", python_fail, PY_METH_O, NULL};
     python.host = host;
     setenv("PYTHONHASHSEED", "0", 0);
     /* Poisons what is freed, and checks for writes past the end of a block. */
@@ -165,12 +146,14 @@ static int python_open(const struct lma_host *host)
         setenv("PYTHONMALLOC", "debug", 0);
     if (python.skips_site)
         *python.skips_site = 1;
+    python_find_home();
     Py_InitializeEx(0);
     PyGC_Disable();
     python.none = Py_BuildValue("");
     python.module = PyImport_AddModule("__main__");
     PyObject_SetAttrString(python.module, "Base", PyType_FromSpec(&base));
     PyObject_SetAttrString(python.module, "finalized", PyCFunction_NewEx(&finalized, NULL, NULL));
+    PyObject_SetAttrString(python.module, "fail", PyCFunction_NewEx(&fail, NULL, NULL));
     void *code = Py_CompileString(python_code, "adapter", PY_FILE_INPUT), *globals = PyModule_GetDict(python.module);
     return code && PyEval_EvalCode(code, globals, globals) ? LMA_OK : (PyErr_Print(), LMA_EINVAL);
 }
