@@ -7,8 +7,18 @@ use std::path::{Path, PathBuf};
 use lab::Lab;
 use serde_json::{Value, json};
 
-const SHAPES: [&str; 9] =
-    ["random", "chain", "fan", "cycles", "old-to-young", "changing-roots", "ephemerons", "finalizers", "ages"];
+const SHAPES: [&str; 10] = [
+    "random",
+    "chain",
+    "fan",
+    "cycles",
+    "old-to-young",
+    "changing-roots",
+    "ephemerons",
+    "finalizers",
+    "ages",
+    "islands",
+];
 
 /// With `gc.toml` for one of the reference collectors.
 fn lab_with(collector: &str, defect: &str) -> Lab {
@@ -150,8 +160,47 @@ fn defects_of_the_counted_heap_are_found_and_reduced() {
 
 #[test]
 fn races_of_the_concurrent_marker_are_found_and_reduced() {
-    let defects = ["allocates_white", "no_first_handshake"];
+    let defects = ["allocates_white", "no_first_handshake", "handshake_with_one_mutator"];
     assert_found("concurrent", &defects.map(|defect| (defect, &["lost_object", "wrong_edge", "crash"][..])));
+}
+
+/// The `collect` only wakes the marker, so the preemption has to fall on the collector's own thread.
+#[test]
+fn a_collectors_own_thread_is_preempted_and_its_race_reproduced() {
+    let lines = "profile collector; concurrency controlled; new o1 slots=1 rooted; new o2; store o1 slot=0 target=o2; new o3; \
+                 t1 collect start; load o1 slot=0; store o1 slot=0 target=null; root o2; barrier; collect full";
+    let [sound, faulty] = ["", "no_deletion_barrier"].map(|defect| {
+        let lab = Lab::new();
+        let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/allocators/collected/concurrent.c");
+        lab.write(
+            "gc.toml",
+            format!("api = 'port'\nsources = [{source:?}]\nenv = {{ DEFECT = {defect:?}, MARKER = 'own' }}"),
+        );
+        lab.trace("trace.txt", lines);
+        (lab.run("explore schedules trace.txt --bound 1 -a gc.toml --json").json(), lab)
+    });
+    assert_eq!(sound.0["status"], "PASS", "{:#}", sound.0);
+    let (finding, lab) = (&faulty.0["findings"][0], faulty.1);
+    assert_eq!(finding["kind"], "lost_object", "{:#}", faulty.0);
+    assert!(lab.read(finding["trace"].as_str().unwrap()).contains("t1 preempt"));
+    assert_eq!(lab.reproduce(&finding["reproducer"], "no_deletion_barrier"), 1);
+}
+
+#[test]
+fn the_calls_of_two_mutators_overlap_only_where_the_collector_allows_it() {
+    let lines =
+        "profile collector; concurrency controlled; new o1 rooted; t1 new o2 rooted; t1 new o3; barrier; collect full";
+    for (more, defect, status) in [
+        ("", "", "PASS"),
+        ("", "root_count_is_not_atomic", "FAIL"),
+        ("contract.collector = { capabilities = ['threads'], cycles = 1 }", "root_count_is_not_atomic", "UNSUPPORTED"),
+    ] {
+        let lab = Lab::new();
+        lab.manifest("gc.toml", "collected/concurrent.c", defect, &format!("api = 'port'\n{more}"));
+        lab.trace("trace.txt", lines);
+        let outcome = lab.run("explore schedules trace.txt --bound 1 -a gc.toml --json").json();
+        assert_eq!(outcome["status"], status, "{outcome:#}");
+    }
 }
 
 #[test]
@@ -400,6 +449,45 @@ fn sound_collectors_pass_every_shape() {
                 "{candidate}, {shape}: {verdict:#}"
             );
         }
+    }
+}
+
+/// Each way of each event, on objects of many forms, for one thread. The objects' ids begin after `base`.
+fn every_way(thread: u32, base: u32) -> String {
+    let events = (0..32).flat_map(|way| {
+        let [holder, target] = [1, 2].map(|offset| base + 2 * way + offset);
+        [
+            format!("new o{holder} slots=2 size={way} form={} rooted way={way}", 8 * way + way % 9),
+            format!("new o{target} slots=1 hold=weak"),
+            format!("store o{holder} slot=1 target=o{target} way={way}"),
+            format!("store o{target} slot=0 target=o{holder} way={}", way % 16),
+            format!("finalizer o{target} way={way}"),
+            format!("collect {}", ["minor", "full"][way as usize % 2]),
+            format!("unroot o{holder}"),
+        ]
+    });
+    events.map(|event| format!("t{thread} {event};")).collect()
+}
+
+#[test]
+fn python_passes_in_every_way() {
+    let lab = Lab::new();
+    if lab.has_allocator("python") {
+        lab.trace("trace.txt", &format!("profile collector; {} collect full", every_way(0, 0)));
+        let verdict = replay(&lab, Path::new("trace.txt"), "python");
+        assert!(verdict["status"] == "PASS" && verdict["collector"]["freed_objects"] == 64, "{verdict:#}");
+    }
+}
+
+#[test]
+fn boehm_passes_in_every_way_with_parallel_markers_and_overlapping_mutators() {
+    let lab = Lab::new();
+    if lab.has_allocator("boehm") {
+        let threads: String = (0..3).map(|thread| every_way(thread, 100 * thread)).collect();
+        let header = "profile collector; concurrency jittered; env GC_MARKERS=4";
+        lab.trace("trace.txt", &format!("{header}; {threads} t1 detach; barrier; collect full"));
+        let verdict = replay(&lab, Path::new("trace.txt"), "boehm");
+        assert!(verdict["status"] == "PASS" && verdict["collector"]["objects"] == 192, "{verdict:#}");
     }
 }
 

@@ -6,7 +6,7 @@ use lmatrace::{Event, ObjectId, Op, Profile, Trace};
 use crate::Problem;
 
 /// Passes that try pairs of events wait until the trace is this short.
-const SHORT: usize = 60;
+const SHORT: usize = 120;
 
 fn ops(trace: &mut Trace) -> impl Iterator<Item = &mut GraphOp> {
     trace.events.iter_mut().filter_map(|Event { op, .. }| if let Op::Graph(op) = op { Some(op) } else { None })
@@ -24,7 +24,7 @@ fn plainer(op: GraphOp) -> Vec<GraphOp> {
         GraphOp::New { object, layout, rooted } => {
             let slots = [0, 1, 2, layout.slots / 2].map(|slots| Layout { slots: slots.min(layout.slots), ..layout });
             let sizes = [0, 1, 8].map(|size| Layout { size: size.min(layout.size), ..layout });
-            let forms = (0..layout.form.min(16)).map(|form| Layout { form, ..layout });
+            let forms = (0..layout.form.min(32)).map(|form| Layout { form, ..layout });
             let layouts = [Layout { hold: Hold::Strong, ..layout }].into_iter().chain(slots).chain(sizes).chain(forms);
             layouts.map(|layout| GraphOp::New { object, layout, rooted }).collect()
         }
@@ -55,8 +55,8 @@ fn plainer(op: GraphOp) -> Vec<GraphOp> {
     choices
 }
 
-/// Makes all events of one way plain at once. A way can take steps of the collector and make garbage, so what is left
-/// is easier to reduce.
+/// Makes all events of one way plain at once, and then all objects. A way can take steps of the collector and make
+/// garbage, so what is left is easier to reduce.
 pub fn plain_ways(problem: &mut Problem<'_>) {
     if problem.best().header.profile != Profile::Collector {
         return;
@@ -65,9 +65,18 @@ pub fn plain_ways(problem: &mut Problem<'_>) {
     problem.each_of(&(1..WAYS).collect::<Vec<_>>(), |trace, &way| {
         ops(trace).filter(|op| op.way() == way).for_each(|op| *op = op.with_way(0));
     });
+    let plain: [fn(&mut Layout); 3] = [|it| it.form = 0, |it| it.size = 0, |it| it.hold = Hold::Strong];
+    problem.each_of(&plain, |trace, make_plain| {
+        for op in ops(trace) {
+            if let GraphOp::New { layout, .. } = op {
+                make_plain(layout);
+            }
+        }
+    });
 }
 
 pub fn plain_events(problem: &mut Problem<'_>) {
+    remove_and_retime(problem);
     let each =
         short_ops(problem).into_iter().flat_map(|(index, op)| plainer(op).into_iter().map(move |to| (index, op, to)));
     problem.each_of(&each.collect::<Vec<_>>(), |trace, &(index, from, to)| {
@@ -75,6 +84,32 @@ pub fn plain_events(problem: &mut Problem<'_>) {
             event.op = Op::Graph(to);
         }
     });
+}
+
+/// Removes events, and tries each number of steps for a `mark` near them. An incremental collector takes a step for each
+/// object, so the removal of one shifts all later phases.
+fn remove_and_retime(problem: &mut Problem<'_>) {
+    const MOST_SHIFT: i32 = 6;
+    let steps_of = |op| if let GraphOp::Collect { work: Work::Mark, steps } = op { Some(steps) } else { None };
+    loop {
+        let all = short_ops(problem);
+        let marks: Vec<_> = all.iter().filter_map(|&(index, op)| Some((index, steps_of(op)?))).collect();
+        let merges = marks.windows(2).flat_map(|pair| [(pair[0], pair[1]), (pair[1], pair[0])]);
+        let merges = merges.map(|((gone, more), (kept, steps))| (gone, kept, steps.saturating_add(more)));
+        let removals = all.iter().filter(|(_, op)| matches!(op, GraphOp::New { .. })).flat_map(|&(gone, _)| {
+            let later = marks.iter().filter(move |mark| mark.0 > gone).take(2);
+            later.flat_map(move |&(kept, steps)| {
+                (1..=MOST_SHIFT).map(move |shift| (gone, kept, steps.saturating_add_signed(-shift).max(1)))
+            })
+        });
+        let found = problem.first_of(&merges.chain(removals).collect::<Vec<_>>(), |trace, &(gone, kept, steps)| {
+            trace.events[kept].op = Op::Graph(GraphOp::Collect { work: Work::Mark, steps });
+            trace.events.remove(gone);
+        });
+        if found.is_none() {
+            return;
+        }
+    }
 }
 
 /// Replaces one object by another throughout, which shortens a path. The one that stays gets as many slots as either
@@ -120,7 +155,7 @@ pub fn remove_and_compensate(problem: &mut Problem<'_>) {
         GraphOp::Collect { .. } => [Work::Start, Work::Finish, Work::Minor, Work::Full].map(GraphOp::collect).into(),
         _ => Vec::new(),
     };
-    loop {
+    while problem.best().events.len() <= SHORT / 2 {
         let all = short_ops(problem);
         let changes = all.iter().flat_map(|&(index, op)| substitutes(op).into_iter().map(move |to| (index, to)));
         let choices: Vec<_> = changes.flat_map(|change| all.iter().map(move |&(gone, _)| (change, gone))).collect();

@@ -31,6 +31,10 @@ pub const EDITS: &[(u32, Edit)] = &[
     (1, handle),
 ];
 
+/// The edits that take an object away from where a marker is about to look for it, and those that it races with.
+pub const MOVES: &[(u32, Edit)] =
+    &[(6, move_edge), (5, slot_to_root), (3, root_to_slot), (2, wrap), (3, attach), (2, add_root), (1, cut), (1, link)];
+
 /// Chooses a random subset of the edits, since one kind of edit often undoes what another needs.
 pub fn some(heap: &mut Heap<'_>) -> Vec<(u32, Edit)> {
     let share = heap.rng.f64().max(0.25);
@@ -39,14 +43,19 @@ pub fn some(heap: &mut Heap<'_>) -> Vec<(u32, Edit)> {
 }
 
 pub fn apply(heap: &mut Heap<'_>, edits: &[(u32, Edit)]) {
-    let edit = if heap.roots.is_empty() { add_root } else { weighted(heap.rng.u8(..), edits) };
+    let edit = if heap.any_root().is_none() { add_root } else { weighted(heap.rng.u8(..), edits) };
     edit(heap);
 }
 
 pub fn any_object(heap: &mut Heap<'_>, rooted: bool) -> ObjectId {
-    let slots = weighted(heap.rng.u8(..), &[(6, 0), (16, 1), (16, 2), (8, 4), (1, 40)]);
-    let hold = weighted(heap.rng.u8(..), &[(10, Hold::Strong), (2, Hold::Weak), (1, Hold::Ephemeron)]);
-    heap.allocate(slots, hold, rooted)
+    let objects = heap.habits().objects;
+    let (slots, hold) = (objects.slots(&mut heap.rng), objects.hold(&mut heap.rng));
+    let object = heap.allocate(slots, hold, rooted);
+    if heap.rng.f64() < objects.finalizers {
+        let resurrects = heap.rng.bool();
+        heap.emit(GraphOp::Finalizer { object, resurrects, way: 0 });
+    }
+    object
 }
 
 fn place(heap: &mut Heap<'_>) -> Option<(ObjectId, Slot)> {
@@ -87,7 +96,7 @@ pub fn add_root(heap: &mut Heap<'_>) -> Option<()> {
 }
 
 pub fn drop_root(heap: &mut Heap<'_>) -> Option<()> {
-    let object = *heap.rng.choice(&heap.roots)?;
+    let object = heap.any_root()?;
     heap.emit(GraphOp::Unroot { object });
     Some(())
 }
@@ -117,7 +126,7 @@ pub fn slot_to_root(heap: &mut Heap<'_>) -> Option<()> {
 }
 
 pub fn root_to_slot(heap: &mut Heap<'_>) -> Option<()> {
-    let object = *heap.rng.choice(&heap.roots)?;
+    let object = heap.any_root()?;
     store_anywhere(heap, object).map(|()| heap.emit(GraphOp::Unroot { object }))
 }
 
@@ -155,7 +164,7 @@ fn copy_from_new(heap: &mut Heap<'_>) -> Option<()> {
 }
 
 /// Makes a strong reference of whatever a slot holds, as a hit in a weak cache does.
-fn strengthen(heap: &mut Heap<'_>) -> Option<()> {
+pub fn strengthen(heap: &mut Heap<'_>) -> Option<()> {
     let (_, _, object) = loaded_edge(heap)?;
     keep(heap, object)
 }

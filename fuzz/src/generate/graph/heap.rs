@@ -38,7 +38,7 @@ impl Pace {
         ];
         let (is_incremental, is_generational) = weighted(mode, &modes);
         let (rate, most_steps) =
-            ([0.05, 0.15, 0.3, 0.6][usize::from(spread / 64)], [1, 4, 12, 60][usize::from(spread % 4)]);
+            ([0.08, 0.2, 0.4, 0.8][usize::from(spread / 64)], [1, 4, 12, 60][usize::from(spread % 4)]);
         Self { is_incremental, is_generational, rate, most_steps }
     }
 }
@@ -59,7 +59,8 @@ pub struct Heap<'a> {
     is_in_cycle: bool,
     thread: ThreadId,
     threads: u32,
-    lent_thread: Option<ThreadId>,
+    /// The first of the threads that only collect, and their number.
+    lent_threads: Option<(ThreadId, u32)>,
 }
 
 impl<'a> Heap<'a> {
@@ -81,24 +82,43 @@ impl<'a> Heap<'a> {
             is_in_cycle,
             thread,
             threads,
-            lent_thread: None,
+            lent_threads: None,
         }
     }
 
     /// Publishes the latest roots if the thread changes, so that the next thread has objects to use.
     pub fn switch_thread(&mut self, choice: u32) {
         if choice % self.threads != self.thread {
-            for object in self.roots.iter().rev().take(4).copied().collect::<Vec<_>>() {
+            // A reproducer could not repeat the order in which threads that run freely use one object.
+            let shared = if self.trace.header.concurrency == Concurrency::Jittered { 0 } else { 4 };
+            for object in self.roots.iter().rev().take(shared).copied().collect::<Vec<_>>() {
                 self.emit(GraphOp::Publish { object });
             }
             self.thread = choice % self.threads;
+            self.locals.clear();
         }
     }
 
-    /// From now on the collector's steps are made by a thread of its own, under the controlled scheduler.
-    pub fn lend_thread(&mut self) {
-        self.trace.header.concurrency = Concurrency::Controlled;
-        self.lent_thread = Some(1);
+    pub fn set_concurrency(&mut self, concurrency: Concurrency) {
+        self.trace.header.concurrency = concurrency;
+    }
+
+    /// From now on the collector's steps are made by so many threads of their own.
+    pub fn lend_threads(&mut self, count: u32) {
+        self.lent_threads = Some((self.threads, count));
+    }
+
+    /// Lets the current thread's objects be used by the others. They stay where they are.
+    pub fn share_all(&mut self) {
+        for object in self.within_reach(usize::MAX) {
+            let was_root = self.roots.contains(&object);
+            self.emit(GraphOp::Publish { object });
+            (!was_root).then(|| self.emit(GraphOp::Unroot { object }));
+        }
+    }
+
+    pub fn habits(&self) -> &Habits {
+        &self.habits
     }
 
     pub fn set_habits(&mut self, habits: Habits) {
@@ -126,16 +146,19 @@ impl<'a> Heap<'a> {
         *self.place(object, slot)
     }
 
+    fn may_use(&self, object: ObjectId) -> bool {
+        self.objects[object as usize - 1].owner.is_none_or(|owner| owner == self.thread)
+    }
+
     /// Adds the event, unless the contract rules it out or an object in it is another thread's.
     pub fn emit(&mut self, op: GraphOp) {
         let named = [Op::Graph(op).object(), op.other()].into_iter().flatten();
-        let is_foreign = |object| self.objects[object as usize - 1].owner.is_some_and(|owner| owner != self.thread);
-        if !self.promises.admits(op) || named.clone().any(is_foreign) {
+        if !self.promises.admits(op) || !named.clone().all(|object| self.may_use(object)) {
             return;
         }
-        if let (GraphOp::Collect { .. }, Some(thread)) = (op, self.lent_thread) {
+        if let (GraphOp::Collect { .. }, Some((first, count))) = (op, self.lent_threads) {
             // The mutator keeps what it holds. It makes the first event, and so is the main thread.
-            let event = Event::new(thread, Op::Graph(op));
+            let event = Event::new(first + self.rng.u32(..count), Op::Graph(op));
             return self.trace.events.extend((!self.trace.events.is_empty()).then_some(event));
         }
         let before = self.habits.before(op, &mut self.rng).filter(|&op| self.promises.admits(op));
@@ -178,8 +201,7 @@ impl<'a> Heap<'a> {
     /// The object gets strong slots if the collector does not support this `hold`.
     pub fn allocate(&mut self, slots: u16, hold: Hold, rooted: bool) -> ObjectId {
         let object = self.objects.len() as ObjectId + 1;
-        let most_bytes = weighted(self.rng.u8(..), &[(80, 0), (120, 16), (50, 100), (1, 10_000)]);
-        let size = self.rng.u32(..=most_bytes);
+        let size = self.habits.objects.size(&mut self.rng);
         let slots = if hold == Hold::Ephemeron { 2 } else { slots };
         let mut layout = Layout { slots, size, hold, form: self.forms[self.rng.usize(..2)], way: 0 };
         if !self.promises.admits(GraphOp::New { object, layout, rooted }) {
@@ -196,9 +218,30 @@ impl<'a> Heap<'a> {
         self.emit(GraphOp::Store { object, slot, target, way: 0 });
     }
 
+    /// Gives up if it draws only roots of other threads.
+    pub fn any_root(&mut self) -> Option<ObjectId> {
+        (0..2 * self.threads).find_map(|_| self.rng.choice(&self.roots).copied().filter(|&root| self.may_use(root)))
+    }
+
+    /// The first so many objects that strong paths lead to, by their distance from the newest roots.
+    pub fn within_reach(&self, most: usize) -> Vec<ObjectId> {
+        let mut found: Vec<_> = self.roots.iter().rev().take(most.div_ceil(3)).copied().collect();
+        let mut next = 0;
+        while let Some(&holder) = found.get(next).filter(|_| found.len() < most) {
+            let Object { layout, targets, .. } = &self.objects[holder as usize - 1];
+            let strong = &targets[if layout.hold == Hold::Strong { 0 } else { layout.slots.into() }..];
+            for &target in strong.iter().filter(|&&target| target != NULL).take(most) {
+                found.extend((!found.contains(&target)).then_some(target));
+            }
+            next += 1;
+        }
+        found.truncate(most);
+        found
+    }
+
     /// An object that a strong path leads to, a few steps from a root.
     pub fn reachable(&mut self) -> Option<ObjectId> {
-        let mut object = *self.rng.choice(&self.roots)?;
+        let mut object = self.any_root()?;
         for _ in 0..self.rng.u8(..5) {
             let is_strong = self.layout(object).hold == Hold::Strong;
             let edge = self.filled_slot(object).filter(|&slot| is_strong || slot == CLASS);
@@ -221,8 +264,14 @@ impl<'a> Heap<'a> {
 
     pub fn any_slot(&mut self, object: ObjectId) -> Option<Slot> {
         let slots = self.layout(object).slots;
-        let is_class = self.promises.has(Feature::Classes) && (slots == 0 || self.rng.u8(..5) == 0);
-        if is_class { Some(CLASS) } else { self.rng.choice(0..slots) }
+        let is_class =
+            self.promises.has(Feature::Classes) && (slots == 0 || self.rng.f64() < self.habits.objects.classes);
+        match slots {
+            _ if is_class => Some(CLASS),
+            // In a wide object, edits would otherwise never meet, nor come to its end.
+            8.. if self.rng.bool() => self.rng.choice([0, slots / 2, slots - 1]),
+            _ => self.rng.choice(0..slots),
+        }
     }
 
     pub fn filled_slot(&mut self, object: ObjectId) -> Option<Slot> {
@@ -254,11 +303,30 @@ impl<'a> Heap<'a> {
         self.emit(GraphOp::Collect { work, steps: steps as u32 });
     }
 
+    /// Lets whatever the collector has begun come to its end, and runs further cycles of the same kind. A full
+    /// collection would repair much of what it has got wrong.
+    pub fn let_age(&mut self, cycles: u8) {
+        for _ in 0..cycles {
+            match self.pace {
+                Pace { is_generational: true, .. } if !self.is_in_cycle => self.emit(GraphOp::collect(Work::Minor)),
+                Pace { is_incremental: true, .. } => {
+                    (!self.is_in_cycle).then(|| self.emit(GraphOp::collect(Work::Start)));
+                    self.emit(GraphOp::collect(Work::Finish));
+                }
+                _ => self.emit(GraphOp::collect(Work::Full)),
+            }
+        }
+    }
+
     /// Ends with as many full collections as it takes to show garbage that stays.
     pub fn finish(mut self, drops_all: bool) -> Trace {
         const MOST_CYCLES: u32 = 8;
         self.set_habits(Habits::default());
-        if self.lent_thread.take().is_some() {
+        if self.threads > 1 && drops_all {
+            self.trace.events.extend((1..self.threads).map(|thread| Event::new(thread, Op::Detach)));
+            self.thread = 0;
+        }
+        if self.lent_threads.take().is_some() || self.trace.header.concurrency == Concurrency::Jittered {
             self.trace.events.push(Event::new(self.thread, Op::Barrier));
         }
         if self.is_in_cycle {

@@ -1,5 +1,6 @@
 //! The shapes of object graph that a phase can build.
 
+use lmatrace::ObjectId;
 use lmatrace::graph::{CLASS, GraphOp, Hold, KEY, VALUE, Work};
 
 use super::edits::{self, Edit};
@@ -18,6 +19,7 @@ pub enum Shape {
     Ephemerons,
     Finalizers,
     Ages,
+    Islands,
 }
 
 pub const WEIGHTS: &[(u32, Shape)] = &[
@@ -29,7 +31,8 @@ pub const WEIGHTS: &[(u32, Shape)] = &[
     (2, Shape::ChangingRoots),
     (2, Shape::Ephemerons),
     (3, Shape::Finalizers),
-    (7, Shape::Ages),
+    (9, Shape::Ages),
+    (5, Shape::Islands),
 ];
 
 impl Shape {
@@ -54,6 +57,7 @@ impl Shape {
             Shape::Ephemerons => ephemerons(heap, count),
             Shape::Finalizers => (0..count.div_ceil(4)).for_each(|_| finalizer(heap)),
             Shape::Ages => (0..count.div_ceil(4)).for_each(|_| ages(heap)),
+            Shape::Islands => (0..count.div_ceil(8)).for_each(|_| island(heap)),
         }
     }
 }
@@ -152,32 +156,136 @@ fn ephemerons(heap: &mut Heap<'_>, count: usize) {
     heap.emit(GraphOp::Unroot { object: keys });
 }
 
-/// Follows one object from its allocation, and gives it a new target at each age. Either may get a finalizer.
+fn give_new_target(heap: &mut Heap<'_>, holder: ObjectId) {
+    let target = heap.allocate(0, Hold::Strong, false);
+    heap.any_slot(holder).into_iter().for_each(|slot| heap.store(holder, slot, target));
+}
+
+fn pass_time(heap: &mut Heap<'_>) {
+    (0..weighted(heap.rng.u8(..), &[(2, 0), (6, 1), (2, 2), (1, 3)])).for_each(|_| heap.step());
+}
+
+/// Follows one object from its allocation, and gives it a new target at each age. Either may get a finalizer, and the
+/// target may be followed from then on.
 fn ages(heap: &mut Heap<'_>) {
-    let holder = edits::any_object(heap, true);
-    let pass_time = |heap: &mut Heap<'_>| {
-        (0..weighted(heap.rng.u8(..), &[(2, 0), (4, 1), (2, 2), (1, 3)])).for_each(|_| heap.step())
-    };
-    for _ in 0..heap.rng.u8(1..=4) {
+    let first = edits::any_object(heap, true);
+    let (mut holder, mut previous) = (first, None);
+    for _ in 0..heap.rng.u8(2..=5) {
         pass_time(heap);
         if heap.rng.u8(..3) == 0 {
             edits::attach(heap);
         }
+        // What has been through a barrier is often in a state of its own.
+        if let Some(object) = previous.filter(|_| heap.rng.bool()) {
+            give_new_target(heap, object);
+        }
         let target = edits::any_object(heap, false);
         heap.any_slot(holder).into_iter().for_each(|slot| heap.store(holder, slot, target));
+        previous = Some(target);
         if let Some(&object) = [holder, target].get(heap.rng.usize(..10)) {
             let resurrects = heap.rng.bool();
             heap.emit(GraphOp::Finalizer { object, resurrects, way: 0 });
+        }
+        if heap.layout(holder).hold == Hold::Strong && heap.rng.u8(..3) == 0 {
+            holder = target;
         }
     }
     if heap.rng.bool() {
         pass_time(heap);
     }
     if heap.rng.bool() {
-        edits::store_anywhere(heap, holder);
+        edits::store_anywhere(heap, first);
     }
-    heap.emit(GraphOp::Unroot { object: holder });
+    heap.emit(GraphOp::Unroot { object: first });
     pass_time(heap);
+}
+
+/// A few objects of any hold that refer to each other and die together. Some have finalizers, and weak slots and
+/// ephemerons outside refer to some. Afterwards the mutator uses whatever is left.
+fn island(heap: &mut Heap<'_>) {
+    let any_hold =
+        |heap: &mut Heap<'_>| weighted(heap.rng.u8(..), &[(5, Hold::Strong), (2, Hold::Weak), (1, Hold::Ephemeron)]);
+    let mut members = Vec::new();
+    for _ in 0..heap.rng.u8(1..=4) {
+        let (slots, hold) = (heap.rng.u16(1..=2), any_hold(heap));
+        members.push(heap.allocate(slots, hold, true));
+        heap.maybe_step();
+    }
+    let (mut observers, mut resurrected) = (Vec::new(), Vec::new());
+    for _ in 0..heap.rng.usize(2..=3 * members.len() + 1) {
+        let [object, other] = [(); 2].map(|()| members[heap.rng.usize(..members.len())]);
+        match heap.rng.u8(..8) {
+            0..=3 => {
+                let target = if heap.rng.u8(..3) == 0 { edits::any_object(heap, false) } else { other };
+                heap.any_slot(object).into_iter().for_each(|slot| heap.store(object, slot, target));
+            }
+            4 | 5 => {
+                let resurrects = heap.rng.u8(..3) != 0;
+                heap.emit(GraphOp::Finalizer { object, resurrects, way: 0 });
+                resurrected.extend(resurrects.then_some(object));
+            }
+            kind => {
+                let observer = heap.allocate(2, if kind == 6 { Hold::Weak } else { Hold::Ephemeron }, true);
+                heap.store(observer, KEY, object);
+                let value = if heap.rng.bool() { edits::any_object(heap, false) } else { other };
+                heap.store(observer, VALUE, value);
+                observers.push(observer);
+            }
+        }
+        heap.maybe_step();
+    }
+    for &object in &members {
+        heap.emit(GraphOp::Unroot { object });
+    }
+    if heap.rng.bool() {
+        heap.let_age(1)
+    } else {
+        pass_time(heap)
+    }
+    // The replay skips the events that use one of these before its finalizer has run.
+    heap.roots.extend(resurrected);
+    for _ in 0..heap.rng.u8(..3) {
+        edits::strengthen(heap);
+        heap.maybe_step();
+    }
+    observers.into_iter().skip(1).for_each(|object| heap.emit(GraphOp::Unroot { object }));
+}
+
+/// Gives each of the objects nearest to the newest roots a new target, and lets those age. That shows an object which
+/// the collector has left in a state in which its barrier is off.
+pub fn probe(heap: &mut Heap<'_>) {
+    let most = heap.rng.usize(2..=9);
+    for holder in heap.within_reach(most).into_iter().rev() {
+        give_new_target(heap, holder);
+    }
+    let cycles = heap.rng.u8(1..=3);
+    heap.let_age(cycles);
+}
+
+/// A few rounds in each of which the collector begins to work, and the mutators move objects. A schedule has only a few
+/// preemptions, so they would be lost in a long trace.
+pub fn race(heap: &mut Heap<'_>, is_first: bool) {
+    if is_first {
+        let length = heap.rng.usize(2..=4);
+        chain(heap, length, false);
+        (0..heap.rng.u8(..4)).for_each(|_| edits::apply(heap, &[(3, edits::attach), (1, edits::add_root)]));
+        if heap.rng.bool() {
+            heap.share_all();
+        }
+    }
+    let edits = if heap.rng.u8(..4) == 0 { edits::some(heap) } else { edits::MOVES.into() };
+    for _ in 0..heap.rng.u8(1..=2) {
+        // The mutator lets go of what it holds.
+        if heap.rng.bool() {
+            heap.allocate(0, Hold::Strong, false);
+        }
+        heap.step();
+        for _ in 0..heap.rng.u8(1..=3) {
+            let thread = heap.rng.u32(..);
+            heap.switch_thread(thread);
+            edits::apply(heap, &edits);
+        }
+    }
 }
 
 /// An object that is linked both ways with the graph, gets a finalizer, and is dropped a little later.
