@@ -1,20 +1,23 @@
 #!/usr/bin/env python3
-"""Fuzzes Lua with each bug of lua-bugs.toml, and prints a Markdown table.
+"""Fuzzes collectors with one bug at a time, and prints a Markdown table.
 
     cargo build --release
     bench/collectors.py [NAME...]
 
-It fails unless each bug is found and reduced, with a reproducer that fails with the bug and passes on Lua as released.
-The name `none` stands for no bug, and then nothing must be found.
+The bugs are those of lua-bugs.toml, and the defects of the collectors in tests/allocators/collected. A name is one of
+the table's, or a part of it on either side of its slash. It fails unless each bug is found and reduced, with a reproducer that fails
+with the bug and passes without. The name `none` stands for no bug, and then nothing must be found.
 """
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
 import tomllib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +25,32 @@ ROOT = Path(__file__).resolve().parent.parent
 CRATE, VERSION, FOLDER = "lua-src", "551.1.1", "lua-5.4.9"
 CORE = "lapi lcode lctype ldebug ldo ldump lfunc lgc llex lmem lobject lopcodes lparser lstate lstring ltable ltm lundump lvm lzio"
 MOST_EVENTS = 30
+EXAMPLES = ROOT / "tests/allocators/collected"
+# Each name, with its source and its further settings.
+COLLECTORS = {name: (name, "") for name in ("tricolour", "copying", "counting", "concurrent")}
+COLLECTORS["own-marker"] = ("concurrent", 'env.MARKER = "own"\n')
+# No short trace can overflow a stack. A test has a chain of a million objects for it.
+NEEDS_A_LONG_TRACE = {"marking_recurses"}
 # One build holds all the bugs, and the environment switches one on.
 SWITCH = """#include <stdlib.h>
 static int chosen_bug;
 __attribute__((constructor)) static void choose_bug(void) { chosen_bug = atoi(getenv("LUA_BUG") ?: "0"); }
 """
+
+
+@dataclass
+class Bug:
+    name: str
+    origin: str
+    manifest: str
+    sound_library: Path
+
+
+def build(source: Path, library: Path) -> Path:
+    if not library.exists():
+        flags = ["-O1", "-shared", "-fPIC", "-pthread", "-I", ROOT / "port/include"]
+        subprocess.run(["cc", *map(str, flags), source, "-o", library, "-lm"], check=True)
+    return library
 
 
 def released_sources(work: Path) -> Path:
@@ -45,16 +69,51 @@ def copy_core(sources: Path, folder: Path, prologue: str) -> None:
     (folder / "core.c").write_text(f'#define LUA_CORE\n#include "lprefix.h"\n{prologue}{includes}')
 
 
-def plant(folder: Path, number: int, name: str, bug: dict[str, Any]) -> None:
+def plant(folder: Path, switch: str, name: str, bug: dict[str, Any]) -> None:
     for file, old, new in bug.get("edits", []) + ([[*bug["omit"], "if (!BUG) @"]] if "omit" in bug else []):
         text = (folder / file).read_text()
         if old not in text:
             raise SystemExit(f"{name}: {file} does not contain {old!r}")
-        (folder / file).write_text(text.replace(old, new.replace("BUG", f"(chosen_bug == {number})").replace("@", old)))
+        (folder / file).write_text(text.replace(old, new.replace("BUG", switch).replace("@", old)))
 
 
-def hunt(args: argparse.Namespace, manifest: Path, released: Path, seed: int) -> tuple[bool, str]:
+def lua_bugs(work: Path) -> list[Bug]:
+    bugs = tomllib.loads((ROOT / "bench/lua-bugs.toml").read_text()) | {"none": {"fixed_by": ""}}
+    sources = released_sources(work)
+    copy_core(sources, work / "released", "")
+    for name, bug in bugs.items():
+        if bug.get("is_fix"):
+            plant(work / "released", "0", name, bug)
+    released = build(work / "released/core.c", work / "sound-lua.so")
+    copy_core(sources, work / "buggy", SWITCH)
+    found = []
+    for number, (name, bug) in enumerate(bugs.items(), 1):
+        plant(work / "buggy", f"(chosen_bug == {number})", name, bug)
+        manifest = f'sources = ["buggy/core.c"]\ncflags = ["-O1", "-lm"]\nenv.LUA_BUG = "{number}"\n'
+        found.append(Bug(f"lua/{name}", bug.get("fixed_by", "planted"), manifest, released))
+    return found
+
+
+def example_bugs(work: Path) -> list[Bug]:
+    sound = work / "sound"
+    shutil.rmtree(sound, ignore_errors=True)
+    sound.mkdir()
+    for file in EXAMPLES.iterdir():
+        (sound / file.name).write_text(file.read_text().replace('getenv("DEFECT")', '""'))
+    found = []
+    for name, (stem, settings) in COLLECTORS.items():
+        source, library = EXAMPLES / f"{stem}.c", build(sound / f"{stem}.c", sound / f"{stem}.so")
+        defects = set(re.findall(r'DEFECT\("(\w+)"\)', source.read_text())) - NEEDS_A_LONG_TRACE
+        for defect in [*sorted(defects), "none"]:
+            manifest = f'api = "port"\nsources = [{json.dumps(str(source))}]\nenv.DEFECT = "{defect}"\n{settings}'
+            found.append(Bug(f"{name}/{defect}", "" if defect == "none" else "planted", manifest, library))
+    return found
+
+
+def hunt(args: argparse.Namespace, bug: Bug, work: Path, seed: int) -> tuple[bool, str]:
     """Fuzzes from an empty corpus, and gives whether that went as it should and the cells of a row."""
+    manifest = work / f"{bug.name.replace('/', '-')}.toml"
+    manifest.write_text(bug.manifest)
     out = manifest.with_suffix(f".{seed}")
     shutil.rmtree(out, ignore_errors=True)
     options = ["--time", f"{args.seconds}s", "--jobs", args.jobs, "--seed", str(seed), "--max-findings", "1", "--json"]
@@ -64,35 +123,28 @@ def hunt(args: argparse.Namespace, manifest: Path, released: Path, seed: int) ->
         raise SystemExit(done.stderr)
     result = json.loads(done.stdout)
     if not result["findings"]:
-        return manifest.stem == "none" and result["status"] == "PASS", f"| | nothing in {result['traces']} traces |"
+        return not bug.origin and result["status"] == "PASS", f"| | nothing in {result['traces']} traces |"
     finding, program = result["findings"][0], out / "repro"
     subprocess.run(["cc", finding["reproducer"], "-o", program, "-pthread", "-ldl"], check=True)
-    codes = [subprocess.run(run, capture_output=True, check=False).returncode for run in ([program], [program, released])]
+    runs = [[program], [program, bug.sound_library]]
+    codes = [subprocess.run(run, capture_output=True, check=False).returncode for run in runs]
     row = f"{finding['found_after']:.1f} | {finding['calls']} | `{finding['signature']}` | {codes[0]}, {codes[1]}"
-    return codes == [1, 0] and finding["calls"] <= MOST_EVENTS, row
+    return bool(bug.origin) and codes == [1, 0] and finding["calls"] <= MOST_EVENTS, row
 
 
 def main(args: argparse.Namespace, work: Path) -> int:
-    bugs = tomllib.loads((ROOT / "bench/lua-bugs.toml").read_text()) | {"none": {"fixed_by": ""}}
-    if unknown := set(args.names) - set(bugs):
+    bugs = lua_bugs(work) + example_bugs(work)
+    names = {bug.name: {bug.name, *bug.name.split("/")} for bug in bugs}
+    if unknown := set(args.names).difference(*names.values()):
         raise SystemExit(f"no such bug: {', '.join(sorted(unknown))}")
-    sources, released = released_sources(work), work / "released.so"
-    copy_core(sources, work / "released", "")
-    if not released.exists():
-        subprocess.run(["cc", "-O1", "-shared", "-fPIC", work / "released/core.c", "-o", released, "-lm"], check=True)
-    copy_core(sources, work / "buggy", SWITCH)
-    for number, (name, bug) in enumerate(bugs.items(), 1):
-        plant(work / "buggy", number, name, bug)
 
     print("| bug | fixed by | seconds | events | finding | reproducer's exit codes |\n|---|---|---|---|---|---|")
     failures = 0
-    for number, (name, bug) in enumerate(bugs.items(), 1):
-        manifest = work / f"{name}.toml"
-        manifest.write_text(f'sources = ["buggy/core.c"]\ncflags = ["-O1", "-lm"]\nenv.LUA_BUG = "{number}"\n')
-        for seed in (args.seed or [1]) if name in (args.names or bugs) else []:
-            has_succeeded, row = hunt(args, manifest, released, seed)
+    for bug in bugs:
+        for seed in (args.seed or [1]) if not args.names or names[bug.name] & set(args.names) else []:
+            has_succeeded, row = hunt(args, bug, work, seed)
             failures += not has_succeeded
-            print(f"| {name} | {bug.get('fixed_by', 'planted')} | {row} |", flush=True)
+            print(f"| {bug.name} | {bug.origin} | {row} |", flush=True)
     return int(failures > 0)
 
 
