@@ -10,6 +10,7 @@ with the bug and passes without. The name `none` stands for no bug, and then not
 """
 
 import argparse
+import hashlib
 import json
 import re
 import shutil
@@ -46,7 +47,10 @@ class Bug:
     sound_library: Path
 
 
-def build(source: Path, library: Path) -> Path:
+def build(source: Path) -> Path:
+    """Builds a library once for each state of the source's folder."""
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(source.parent.iterdir())))
+    library = source.parent.with_name(f"{source.stem}-{digest.hexdigest()[:12]}.so")
     if not library.exists():
         flags = ["-O1", "-shared", "-fPIC", "-pthread", "-I", ROOT / "port/include"]
         subprocess.run(["cc", *map(str, flags), source, "-o", library, "-lm"], check=True)
@@ -84,7 +88,7 @@ def lua_bugs(work: Path) -> list[Bug]:
     for name, bug in bugs.items():
         if bug.get("is_fix"):
             plant(work / "released", "0", name, bug)
-    released = build(work / "released/core.c", work / "sound-lua.so")
+    released = build(work / "released/core.c")
     copy_core(sources, work / "buggy", SWITCH)
     found = []
     for number, (name, bug) in enumerate(bugs.items(), 1):
@@ -102,7 +106,7 @@ def example_bugs(work: Path) -> list[Bug]:
         (sound / file.name).write_text(file.read_text().replace('getenv("DEFECT")', '""'))
     found = []
     for name, (stem, settings) in COLLECTORS.items():
-        source, library = EXAMPLES / f"{stem}.c", build(sound / f"{stem}.c", sound / f"{stem}.so")
+        source, library = EXAMPLES / f"{stem}.c", build(sound / f"{stem}.c")
         defects = set(re.findall(r'DEFECT\("(\w+)"\)', source.read_text())) - NEEDS_A_LONG_TRACE
         for defect in [*sorted(defects), "none"]:
             manifest = f'api = "port"\nsources = [{json.dumps(str(source))}]\nenv.DEFECT = "{defect}"\n{settings}'
