@@ -189,7 +189,7 @@ class Builds:
             compiler = ["clang", "-fsanitize=fuzzer-no-link"] if has_coverage else ["cc"]
             flags = ["-O2", "-fPIC", "-shared", "-pthread", "-fno-builtin-malloc", *manifest["sources"], *manifest["cflags"]]
             if plan["adapter"].endswith(".cc"):
-                flags += ["-lstdc++", "-Wl,-z,undefs"]
+                flags = ["-xc++", "-std=gnu++17", *flags, "-lstdc++"]
             return make(copy / f"{name}.so", [copy / "edits"], [*compiler, *flags])
         shim = self.folder / f"{allocator}-{name}"
         crate = {plan["package"].split("@")[0]: {"path": str(copy), "features": plan.get("features", [])}}
