@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use lma_minimizer::Rate;
+use lma_minimizer::{Rate, unschedule};
 use lma_replayer::{Finding, Replayer, Signature};
-use lmatrace::{Concurrency, Header, Trace};
+use lmatrace::{Concurrency, Trace};
 
 /// How many bytes of each block are checked in full while speed matters. Checking more would mostly cost page faults.
 pub const LIGHT_BYTES: u64 = 2 << 10;
@@ -38,8 +38,9 @@ pub fn is_racy(trace: &Trace) -> bool {
 
 /// The same events, one at a time.
 pub fn serial(trace: &Trace) -> Trace {
-    let header = Header { concurrency: Concurrency::Serial, ..trace.header.clone() };
-    Trace { header, events: trace.events.iter().filter(|event| !event.op.is_scheduling()).copied().collect() }
+    let mut serial = trace.clone();
+    unschedule(&mut serial, || false);
+    serial
 }
 
 /// Runs the trace in workers that share nothing with earlier ones, not even their address layout.

@@ -106,8 +106,13 @@ impl<'a> Shrinker<'a> {
 
     /// A block meets a small alignment by luck, and may or may not move when it grows a little. So these forms of a
     /// misaligned trace have the failing block's alignment raised, and the first its size too.
-    fn raised(&self, trace: &Trace, place: &Failure) -> Vec<Trace> {
-        let failing = place.event.filter(|_| self.found.finding.kind == Kind::Misaligned).unwrap_or(0) as usize;
+    fn raised(&self, trace: &Trace) -> Vec<Trace> {
+        if self.found.finding.kind != Kind::Misaligned {
+            return Vec::new();
+        }
+        // Where it passes this time, a reduction has still left the failing call last.
+        let place = self.fresh(self.replayer, trace, 0).and_then(|place| place.event);
+        let failing = place.map_or(trace.events.len(), |event| event as usize);
         let Some(object) = failing.checked_sub(1).and_then(|index| trace.events.get(index)?.op.object()) else {
             return Vec::new();
         };
@@ -220,6 +225,13 @@ impl<'a> Shrinker<'a> {
         let under = |layouts: &Layouts, trace: &Trace| {
             layouts.under_each(is_brief(trace), |replayer, shift| self.fresh(replayer, trace, shift))
         };
+        // The smallest alignment that fails under some layouts would just do so by luck, so this keeps its numbers.
+        let with_raised_alignment = |trace: &Trace| {
+            let mut forms =
+                self.raised(trace).into_iter().filter_map(|form| Some((fresh(&form)?, layouts_of(&form), form)));
+            let (place, layouts, form) = forms.find(|(_, layouts, _)| layouts.are_all)?;
+            Some(passes(form, place, ALWAYS, true, &|trace| under(&layouts, trace), &has_time))
+        };
         let mut best = trace;
         if !self.found.is_flaky() || is_racy(&self.found.trace) || is_preempted(&best) {
             // Most failures need no particular layout, so each attempt gets one quick run. If the result has come to need
@@ -234,12 +246,16 @@ impl<'a> Shrinker<'a> {
             };
             let quick = |trace: &Trace| self.explore(trace, None)?.verdict.finding.as_ref().map(failure);
             let result = passes(best, place.clone(), ALWAYS, false, &quick, &go_on);
-            let is_robust = |trace: &Trace| match has_time(trace) && !is_preempted(trace) {
+            let is_luck_likely = self.found.finding.kind == Kind::Misaligned;
+            let is_robust = |trace: &Trace| match (is_luck_likely || has_time(trace)) && !is_preempted(trace) {
                 true => layouts_of(trace).are_all,
                 false => fresh(trace).is_some(),
             };
             if is_robust(&result) {
                 return result;
+            }
+            if let Some(raised) = with_raised_alignment(&result) {
+                return raised;
             }
             let mut stages = stages.into_inner().expect("nothing panics under it");
             best = stages.swap_remove(stages.iter().rposition(is_robust).unwrap_or(0));
@@ -247,14 +263,13 @@ impl<'a> Shrinker<'a> {
         if !has_time(&best) {
             return best;
         }
-        let layouts = layouts_of(&best);
-        let Some(place) = under(&layouts, &best) else { return by_chance(best, place) };
-        let mut raised = self.raised(&best, &place).into_iter().filter(|form| fresh(form).is_some());
-        let robust = raised.find_map(|form| Some((layouts_of(&form), form)).filter(|(layouts, _)| layouts.are_all));
-        // The smallest alignment that fails under these layouts would just do so by luck.
-        let keeps_numbers = robust.is_some();
-        let (layouts, best) = robust.unwrap_or((layouts, best));
-        passes(best, place, ALWAYS, keeps_numbers, &|trace| under(&layouts, trace), &has_time)
+        with_raised_alignment(&best).unwrap_or_else(|| {
+            let layouts = layouts_of(&best);
+            match under(&layouts, &best) {
+                Some(place) => passes(best, place, ALWAYS, false, &|trace| under(&layouts, trace), &has_time),
+                None => by_chance(best, place),
+            }
+        })
     }
 }
 

@@ -72,6 +72,19 @@ pub fn owners(trace: &Trace) -> Vec<usize> {
     owners
 }
 
+/// Lets every call run without a pause. It takes place where it began, or at the last of its `resume` events for which
+/// `is_late` holds: a call that waited for a lock had its effect only then.
+pub fn unschedule(trace: &mut Trace, mut is_late: impl FnMut() -> bool) {
+    let mut places: Vec<_> = (0..trace.events.len()).collect();
+    for (index, owner) in owners(trace).into_iter().enumerate() {
+        if trace.events[index].op == Op::Resume && owner != index && is_late() {
+            trace.events.swap(index, std::mem::replace(&mut places[owner], index));
+        }
+    }
+    trace.events.retain(|event| !event.op.is_scheduling());
+    trace.header.concurrency = lmatrace::Concurrency::Serial;
+}
+
 /// Removes events. A call's `preempt` and `resume` events are removed with it, since they would otherwise apply to a
 /// neighbouring call. Removing all of its `preempt` events also removes its `resume` events.
 pub fn remove_at(trace: &mut Trace, indices: &[usize]) {

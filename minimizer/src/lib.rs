@@ -10,6 +10,6 @@ mod problem;
 pub mod race;
 
 pub use continuation::continue_at_random;
-pub use edit::{resize, threads, unnamed};
+pub use edit::{resize, threads, unnamed, unschedule};
 pub use passes::{delta_debug, minimize};
 pub use problem::{Failure, Problem, Rate, WORK_OF_A_RUN};

@@ -104,6 +104,19 @@ fn stopping_keeps_the_best_so_far() {
     assert!((3..=1000).contains(&problem.best().calls()) && has_large_remote_free(problem.best()));
 }
 
+#[test]
+fn preemptions_that_only_delay_a_call_are_removed() {
+    let text = "LMA-TRACE/1; concurrency controlled; preempt function=lock line=+1 kind=call; alloc o1 size=100; \
+        t1 alloc o2 size=1; t0 resume; finish";
+    let trace = Trace::from_bytes(text.replace(';', "\n").as_bytes()).unwrap();
+    // A preempted call has its effect when it goes on.
+    let large_comes_second = |trace: &Trace| {
+        let (sizes, is_delayed): (Vec<_>, _) = (trace.sizes().collect(), trace.ops().any(|op| op == Op::Resume));
+        sizes == if is_delayed { [100, 1] } else { [1, 100] }
+    };
+    assert_eq!(lines(&reduce(trace, ALWAYS, large_comes_second)), ["t0 alloc o2 size=1", "t0 alloc o1 size=100"]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Instant;
 
 use fastrand::Rng;
-use lma_minimizer::{WORK_OF_A_RUN, continue_at_random, resize};
+use lma_minimizer::{WORK_OF_A_RUN, continue_at_random, resize, unschedule};
 use lma_replayer::{Kind, Observed, Options, Replayer, Signature};
 use lmatrace::{Event, Op, Profile, Trace};
 
@@ -86,8 +86,22 @@ impl Experiments<'_> {
             }
         }
         let (options, rng) = (self.options(), &mut Rng::with_seed(0));
+        if ingredient == Ingredient::Race && self.fails_in_another_order(&options, rng) {
+            return false;
+        }
         let continued = self.rounds(FOR_AN_INGREDIENT).filter_map(|_| self.continued(&without, &options, rng));
         !self.signature_of(&without, &options).into_iter().chain(continued).any(|signature| self.is_like(&signature))
+    }
+
+    /// Whether the preemptions only change the order in which whole calls have their effect.
+    fn fails_in_another_order(&self, options: &Options, rng: &mut Rng) -> bool {
+        let has_resumes = self.failure.trace.ops().any(|op| op == Op::Resume);
+        self.rounds(if has_resumes { FOR_AN_INGREDIENT } else { 0 }).any(|round| {
+            let mut trace = self.failure.trace.clone();
+            unschedule(&mut trace, || round == 0 || rng.bool());
+            trace.repair();
+            self.signature_of(&trace, options).is_some_and(|signature| self.is_like(&signature))
+        })
     }
 
     /// Whether a size is only the first of several that fail, such as the powers of two. The reduction has tried smaller ones.
@@ -116,9 +130,6 @@ impl Experiments<'_> {
             let start = Trace { header: trace.header.clone(), events: trace.events[..end].to_vec() };
             let symptom = self.continued(&start, &options, rng).filter(|symptom| is_damage(symptom.kind));
             symptoms.extend(symptom.as_ref().map(general));
-            if symptoms.contains(&Kind::Overlap.into()) {
-                break;
-            }
         }
         symptoms
     }

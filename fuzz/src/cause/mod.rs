@@ -86,8 +86,10 @@ impl Cause {
 
     /// `other` is the one with the longer trace. Each comes with its failure.
     pub fn explains(&self, failure: &Reduced, (other, theirs): (&Self, &Reduced), replayer: &Replayer) -> bool {
-        // A long trace needs much by mere chance, which is too little to set it apart from its own signature.
-        if !other.is_reduced && failure.finding.signature == theirs.finding.signature {
+        // A long trace needs much by mere chance, which is too little to set it apart from a failure just like it.
+        let leads_to =
+            |one: &Self, other: &Self| other.signature.kind == Kind::Crash && one.symptoms.contains(&other.signature);
+        if !other.is_reduced && (leads_to(self, other) || failure.finding.signature == theirs.finding.signature) {
             return true;
         }
         let decisive = |cause: &Self| cause.needs.iter().copied().filter(|it| it.is_decisive()).collect::<Vec<_>>();
@@ -110,6 +112,13 @@ impl Cause {
         // These calls are so rare that two bugs hardly share one, whatever their symptoms and sizes.
         if [Ingredient::FreeOfNull, Ingredient::Region].iter().any(|rare| self.needs.contains(rare)) {
             return self.signature == other.signature || self.damages() || other.damages();
+        }
+        // The damage of one can crash just where the other does. That means nothing while a fault is still to come.
+        if self.signature != other.signature
+            && (leads_to(self, other) || leads_to(other, self))
+            && decisive(self).is_empty()
+        {
+            return true;
         }
         if !self.needs.iter().all(is_there) || self.is_of_smaller_blocks(other) || other.is_of_smaller_blocks(self) {
             return false;

@@ -1,26 +1,23 @@
 //! Passes over threads and schedules.
 
-use lmatrace::{Concurrency, Event, Op, Trace};
+use lmatrace::{Concurrency, Event, Op};
 
 use super::remove;
 use crate::Problem;
-use crate::edit::{merge_threads, reassign, threads};
+use crate::edit::{merge_threads, reassign, threads, unschedule};
 
 /// Pairs are tried only among this few threads.
 const MOST_PAIRED: usize = 12;
 
 /// Finds out whether the failure needs threads at all, and then whether it needs a race.
 pub fn serialise(problem: &mut Problem<'_>) {
-    let unschedule = |trace: &mut Trace, concurrency| {
-        trace.header.concurrency = concurrency;
-        trace.events.retain(|event| !event.op.is_scheduling());
-    };
     problem.attempt(|trace| {
         merge_threads(trace, |_| true, 0);
-        unschedule(trace, Concurrency::Free);
+        unschedule(trace, || false);
+        trace.header.concurrency = Concurrency::Free;
     });
     if threads(problem.best()).len() > 1 {
-        problem.attempt(|trace| unschedule(trace, Concurrency::Serial));
+        problem.first_of(&[false, true], |trace, &is_late| unschedule(trace, || is_late));
     }
     problem.reassess();
 }
