@@ -21,6 +21,8 @@ const MOST_SKIPS: u32 = 200;
 /// Most of what an engine chooses is passed over, after a trace has been generated for it. So it chooses about this often.
 #[cfg(any(test, feature = "libfuzzer"))]
 const CHOICE_INTERVAL: Duration = Duration::from_millis(3);
+/// One trace of a slow kind can take as long as this, in which quick ones find most of the easy bugs.
+const HEAD_START: Duration = Duration::from_millis(500);
 const TURN: Duration = Duration::from_millis(12);
 
 const SLOWLY_GENERATED_EVENTS: usize = 2000;
@@ -260,6 +262,7 @@ pub struct Balance {
     /// runs far slower until it is in the processor's caches.
     turn: ([usize; 2], Duration),
     latest_time: Duration,
+    spent: Duration,
 }
 
 impl Balance {
@@ -272,11 +275,17 @@ impl Balance {
             skips: 0,
             turn: Default::default(),
             latest_time: Duration::ZERO,
+            spent: Duration::ZERO,
         }
     }
 
     pub fn is_ahead(&self, Account(class, cost): Account) -> bool {
-        self.classes.is_ahead(class as usize) || self.costs[class as usize].is_ahead(cost as usize)
+        use Class::*;
+        let is_slow =
+            matches!(class, Cycles | ThreadedCycles | Crowds | Releases | Long | PlainLong | Controlled | LargeHeaps);
+        (is_slow || matches!(cost, Cost::MostlyPages)) && self.spent < HEAD_START
+            || self.classes.is_ahead(class as usize)
+            || self.costs[class as usize].is_ahead(cost as usize)
     }
 
     /// Whether to pass over this input without generating its trace, since the one before it of its kind was long and
@@ -314,6 +323,7 @@ impl Balance {
     }
 
     pub fn charge(&mut self, Account(class, cost): Account, time: Duration) {
+        self.spent += time;
         self.classes.0[class as usize].1 += time;
         self.costs[class as usize].0[cost as usize].1 += time;
         (self.turn.1, self.latest_time) = (self.turn.1.saturating_sub(time), time);
@@ -351,6 +361,14 @@ mod tests {
         let plain = Account(Class::Plain, Cost::Low);
         assert!((ratio(plain, Account(Class::Cycles, Cost::Low)) - 9.0 / 15.0).abs() < 0.02);
         assert!((ratio(plain, Account(Class::Plain, Cost::MostlyPages)) - 3.0 / 11.0).abs() < 0.02);
+    }
+
+    #[test]
+    fn quick_kinds_have_a_head_start() {
+        let (mut balance, slow) = (Balance::new(false), Account(Class::Crowds, Cost::Low));
+        assert!(balance.is_ahead(slow) && !balance.is_ahead(Account(Class::Plain, Cost::Low)));
+        balance.charge(Account(Class::Plain, Cost::Low), HEAD_START);
+        assert!(!balance.is_ahead(slow));
     }
 
     #[test]

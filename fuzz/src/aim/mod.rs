@@ -282,13 +282,14 @@ impl Tries {
             });
             is_followed && write.event < later.event
         });
+        let chosen = rng.choose_multiple(pairs, MOST);
         let stop = |(write, later): (Access, Access)| {
             let position = write.event as usize - 1;
             let events = others(&trace.events[position..later.event as usize]).max(1);
             let stops = [(position, Op::Preempt { at: At::Location(write.location), events })];
-            with_stops(&with_probes(trace, position, later.event as usize - 1), &stops)
+            with_stops(&with_probes(trace, position, later.event as usize - 1, rng), &stops)
         };
-        rng.choose_multiple(pairs, MOST).into_iter().map(stop).collect()
+        chosen.into_iter().map(stop).collect()
     }
 
     /// Keeps the trace for the sites that it reaches first or sooner, and for a few others.

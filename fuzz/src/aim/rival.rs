@@ -6,7 +6,7 @@
 use fastrand::Rng;
 use lmatrace::{At, DESTRUCTOR_ROUNDS, Event, Location, ObjectId, Op, ThreadId, Trace};
 
-use super::stops::size_at;
+use super::stops::{probe_count, size_at};
 use crate::generate::{magnitude, weighted};
 
 const MOST_CALLS: u64 = 12;
@@ -110,8 +110,9 @@ pub fn with_rival(
     events.extend(stops_too.then_some(Event::new(rival, Op::Resume)));
     // These make a damaged free list hand out a bad block. New threads take over what the exited ones have left.
     let heir = |thread, has_exited: bool, id| if has_exited { new_thread + id } else { thread };
-    let heirs = [heir(call.thread, own_deed == Deed::Exit, 1), heir(rival, deed == Deed::Exit, 2)];
-    let probes = heirs.into_iter().cycle().take(2 * magnitude(rng.f64(), MOST_CALLS) as usize);
+    let heirs = [heir(call.thread, own_deed == Deed::Exit, 1), heir(rival, deed == Deed::Exit, 2), new_thread + 3];
+    let probes =
+        heirs.into_iter().take(if own_deed == Deed::Exit { 3 } else { 2 }).cycle().take(probe_count(size, rng));
     events.extend(probes.map(|thread| Event::new(thread, request())));
     if deed != Deed::Exit || has_remote_frees {
         let rest = trace.events[position + 1..].iter().take(magnitude(rng.f64().sqrt(), LATER_EVENTS) as usize);

@@ -27,11 +27,12 @@ impl StaleReads {
             *tries += 1;
             rng.u32(..*tries) < SURE_TRIES
         };
+        let due: Vec<_> = reads.iter().take(MOST_RUNS).filter(is_due).collect();
         let vary = |read: &Access| {
             let position = read.event as usize - 1;
             let stops = [(position, Op::Preempt { at: At::Location(read.location), events: 0 })];
-            with_stops(&with_probes(trace, position, position), &stops)
+            with_stops(&with_probes(trace, position, position, rng), &stops)
         };
-        reads.iter().take(MOST_RUNS).filter(is_due).map(vary).collect()
+        due.into_iter().map(vary).collect()
     }
 }

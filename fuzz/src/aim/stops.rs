@@ -1,5 +1,6 @@
 //! Writes preemptions into a trace.
 
+use fastrand::Rng;
 use lma_replayer::MOST_PREEMPTIONS;
 use lmatrace::{Event, Op, Trace};
 
@@ -29,12 +30,22 @@ pub fn size_at(trace: &Trace, position: usize) -> Option<u64> {
     trace.events[..=position].iter().rev().filter(is_like).find_map(|event| event.op.size())
 }
 
+/// Mostly a few. A damaged part of the heap may lie behind a thread's cache, which takes hundreds to empty.
+pub fn probe_count(size: u64, rng: &mut Rng) -> usize {
+    let most = ((4 << 20) / size.max(1)).clamp(8, 1000) as usize;
+    if rng.u8(..4) == 0 { rng.usize(8..=most) } else { 8 }
+}
+
 /// Adds allocations after the second event, on both events' threads and with the first event's size. They make a
 /// damaged free list hand out a bad block.
-pub fn with_probes(trace: &Trace, first: usize, second: usize) -> Trace {
+pub fn with_probes(trace: &Trace, first: usize, second: usize, rng: &mut Rng) -> Trace {
     let (mut probed, size) = (trace.clone(), size_at(trace, first));
     let unused = trace.ops().filter_map(|op| op.object()).max().unwrap_or(0) + 1;
-    let threads = [second, first].map(|position| trace.events[position].thread).into_iter().cycle().take(8);
+    let threads = [second, first]
+        .map(|position| trace.events[position].thread)
+        .into_iter()
+        .cycle()
+        .take(probe_count(size.unwrap_or(0), rng));
     let probes =
         threads.zip(unused..).filter_map(|(thread, object)| Some(Event::new(thread, Op::malloc(object, size?))));
     probed.events.splice(second + 1..second + 1, probes);
