@@ -149,7 +149,9 @@ WRAP(int, pthread_create, void *handle, void *attributes, void *routine, void *a
         process_with_free_threads = getpid();
         return __real_pthread_create(handle, attributes, routine, argument);
     }
-    struct own_thread *thread = calloc(1, sizeof *thread), **end = &own_threads;
+    /* An import of `calloc` would be taken for the candidate's own, and turn the search for weak orderings off. */
+    void *__libc_calloc(size_t, size_t);
+    struct own_thread *thread = __libc_calloc(1, sizeof *thread), **end = &own_threads;
     if (!thread)
         return EAGAIN;
     thread->routine = routine, thread->argument = argument;
