@@ -54,11 +54,13 @@ static const char *const lua_detours[] = {
     "local function use() " MANY_LOCALS "t.x = {} return t < t and t.x[1] == (t + 1)[1] and (t .. 2)[1] == t()[1] end "
     "heights(44, function() check(use()) end) "
     "return (#t)[1]",
-    /* Metamethods that only a weak metatable holds, and which may therefore be gone. */
-    AT_EACH_HEIGHT "local mt = setmetatable({}, {__mode = 'v'}) local t = setmetatable({}, mt) "
-    "local function arm() mt.__call, mt.__index = function() return t end, function() return t end end "
-    "local function use() " MANY_LOCALS "a = t.x return t(1, 2) end "
-    "heights(44, function() arm() pcall(use) end) return ...",
+    /* Metamethods that only a weak metatable holds, and which may therefore be gone. Each is used by itself, right after
+     * a table has grown, which leaves the collector a debt. */
+    AT_EACH_HEIGHT "local mt = setmetatable({}, {__mode = 'v'}) local t, junk = setmetatable({}, mt) "
+    "local function arm() junk = {} mt.__call, mt.__index = function() return t end, function() return t end end "
+    "local function call() for i = 1, 17 do junk[i] = i end " MANY_LOCALS "a = t(1, 2) end "
+    "local function index() for i = 1, 17 do junk[i] = i end " MANY_LOCALS "a = t.x end "
+    "heights(44, function() arm() pcall(call) end) heights(44, function() arm() pcall(index) end) return ...",
     /* Garbage whose finalizers allocate, fail, and come back for more. */
     GROW "local mt = {} function mt.__gc(o) check(o[1][1] == 7) o[2] = o[2] + 1 o[1] = {7} "
     "if o[2] < 3 then setmetatable(o, mt) elseif o[2] == 4 then grow(40) elseif o[2] == 5 then error({}) end end "
@@ -105,6 +107,11 @@ static const char *const lua_detours[] = {
     GROW "local mt = {__close = function(c) step() grow(30) check(c[1][1] == 7) end} for i = 1, 2 do local co = create() "
     "pcall(resume, co, function(x) local c <close> = setmetatable({x}, mt) if i == 1 then yield(function() return x end) end "
     "error({}) end, {7}) step() reset(co) end return ...",
+    /* Coroutines of each age that assign a table of each mode to a variable and die. A closure goes on using it. */
+    "for age = 0, 2 do for mode = 1, 4 do local co = create() "
+    "local get = resume(co, function() local x x = yield(function() return x end) yield() end) for i = 1, age do step() end "
+    "resume(co, setmetatable({0}, {__mode = ({'', 'k', 'v', 'kv'})[mode]})) co = nil step() "
+    "get()[1] = {7} step() step() check(mode > 2 or get()[1][1] == 7) end end return ...",
 };
 enum { DETOURS = sizeof lua_detours / sizeof *lua_detours };
 

@@ -87,7 +87,7 @@ impl Habits {
         let mut opening = Vec::new();
         match rng.u8(..16) {
             0 => opening.push(GraphOp::Refuse { refusal: EACH_REQUEST_ONCE, lasting: true }),
-            1..=3 => opening.push(GraphOp::Tune { parameter: 0, value: magnitude(rng.f64(), 255) as u8 }),
+            1..=3 => opening.push(GraphOp::Tune { parameter: 0, value: magnitude(rng.f64().sqrt(), 255) as u8 }),
             _ => {}
         }
         let has_ways = promises.has(Feature::Ways);
@@ -111,7 +111,7 @@ impl Habits {
             pressure: weighted(rng.u8(..), &[(12, 0.0), (1, 0.03), (2, 0.2), (1, 0.7)]),
             is_pressed: weighted(
                 rng.u8(..),
-                &[(3, [true, false, false]), (2, [false, false, true]), (1, [false, true, false]), (2, [true; 3])],
+                &[(3, [true, false, false]), (2, [false, false, true]), (2, [false, true, false]), (2, [true; 3])],
             ),
             most_skipped: weighted(rng.u8(..), &[(3, 4), (3, 16), (3, 64), (1, 300)]),
             tuning: weighted(rng.u8(..), &[(7, 0.0), (1, 0.04)]),
@@ -176,7 +176,9 @@ impl Habits {
             _ => false,
         };
         (is_pressed && self.pressure > 0.0 && rng.f64() < self.pressure).then(|| {
-            let skip = rng.u64(..self.most_skipped) as u32;
+            // A collection makes hardly any requests of its own.
+            let is_first = matches!(op, Collect { .. }) && rng.u8(..4) != 0;
+            let skip = if is_first { 0 } else { rng.u64(..self.most_skipped) as u32 };
             let (count, every) =
                 weighted(rng.u8(..), &[(8, (1, 1)), (5, (2, 1)), (2, (u16::MAX, 1)), (1, (u16::MAX, 2))]);
             Refuse { refusal: Refusal { skip, count, every }, lasting: false }
