@@ -35,15 +35,12 @@ pub fn events(failure: &Failure<'_>) -> (Vec<(Event, Statements)>, Vec<Definitio
     }
     variables.reverse();
     lines.reverse();
-    if schedule == Concurrency::Jittered {
-        // The lab read the heap for its check while no other thread was inside an event.
+    if schedule != Concurrency::Serial {
+        // The lab read the heap for its check while no other mutator was inside an event.
         let reads = lines.iter().rev().take_while(|(call, _)| call.only_reads).count();
         let reads = lines.split_off(lines.len() - reads).into_iter().map(|(_, text)| text);
         let check: Vec<_> = reads.chain(check).collect();
         return (by_event(failure, &lines, (!check.is_empty()).then(|| check.join(", "))), variables);
-    }
-    if schedule == Concurrency::Controlled {
-        return (by_event(failure, &lines, check), variables);
     }
     let last_thread = failure.collector_calls.last().map_or(0, |call| call.thread);
     let lines =

@@ -44,9 +44,11 @@ static __typeof__(stepper) shared_stepper;
 static _Atomic int has_taken_pause;
 
 static void take_pause(int signal, siginfo_t *info, void *context) {
+    ucontext_t *interrupted = context;
     (void)signal, (void)info;
-    if ((stepper = shared_stepper).steps_left > 0)
-        ((ucontext_t *)context)->uc_mcontext.gregs[REG_EFL] |= TRAP_FLAG;
+    /* A thread that is paused already has the signal of a step blocked. */
+    if (!sigismember(&interrupted->uc_sigmask, SIGTRAP) && (stepper = shared_stepper).steps_left > 0)
+        interrupted->uc_mcontext.gregs[REG_EFL] |= TRAP_FLAG;
     has_taken_pause = 1;
 }
 
