@@ -133,7 +133,8 @@ impl<'a> Shrinker<'a> {
             }
             raised
         };
-        [(4096, 1 << 20), (4096, 0)].map(raised).into()
+        let is_aligned = trace.ops().any(|op| op.object() == Some(object) && op.align().is_some());
+        [(4096, 1 << 20), (4096, 0)].into_iter().filter(|_| is_aligned).map(raised).collect()
     }
 
     fn failing(&self, replayer: &Replayer, trace: &Trace, options: &Options) -> Option<Observed> {
@@ -251,11 +252,16 @@ impl<'a> Shrinker<'a> {
                 true => layouts_of(trace).are_all,
                 false => fresh(trace).is_some(),
             };
-            if is_robust(&result) {
-                return result;
-            }
-            if let Some(raised) = with_raised_alignment(&result) {
+            // Whether a block moves when it grows depends on more than these layouts vary, such as a thread's own arena.
+            let ends_in_realloc = result.ops().next_back().is_some_and(|op| op.size().is_some() && !op.creates());
+            let is_result_robust = is_robust(&result);
+            if let Some(raised) =
+                (ends_in_realloc || !is_result_robust).then(|| with_raised_alignment(&result)).flatten()
+            {
                 return raised;
+            }
+            if is_result_robust {
+                return result;
             }
             let mut stages = stages.into_inner().expect("nothing panics under it");
             best = stages.swap_remove(stages.iter().rposition(is_robust).unwrap_or(0));

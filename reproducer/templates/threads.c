@@ -49,8 +49,11 @@ static void jitter(void);
 
 static void *live(void *start) {
     static _Atomic int started; /* Later threads get no padding, which would look like a leak in a cycle. */
-    for (int padding = started++ < THREADS ? rand() % 40 : 0; padding > 0; padding--)
-        block = malloc(rand() % 200);
+    for (int padding = started++ < THREADS ? rand() % 40 : 0; padding > 0; padding--) {
+        char *earlier = block;
+        block = malloc(rand() % (padding % 4 ? 200 : 4000));
+        free(rand() % 2 ? earlier : NULL);
+    }
     library ? (void)THREAD_INIT : (void)0;
     jitter();
     scenario(*(struct place *)start);
