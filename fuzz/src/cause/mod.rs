@@ -127,7 +127,11 @@ impl Cause {
             // A crash that leaves no other trace, such as on a null pointer, explains only itself.
             let lingers =
                 self.symptoms.len() > 1 || !matches!(self.signature.kind, Kind::Crash | Kind::Detector | Kind::Hang);
-            return !self.symptoms.is_disjoint(&other.symptoms) || lingers && self.damages() && other.damages();
+            // A wrong answer that is a bug of its own is soon reduced to a few calls. One from a damaged heap is not.
+            let is_answer =
+                matches!(other.signature.kind, Kind::Misaligned | Kind::CallocNotZero | Kind::ReallocLostContents);
+            let may_follow = other.damages() || is_answer && !other.is_reduced;
+            return !self.symptoms.is_disjoint(&other.symptoms) || lingers && self.damages() && may_follow;
         }
         // A wrong answer shows at once, so nothing in its trace is there only to bring it to light.
         let is_shared = |it: &Ingredient| it >= &Ingredient::SmallSizes || self.needs.contains(it);
