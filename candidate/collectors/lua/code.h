@@ -5,8 +5,8 @@ enum { ROOTS_KEY = 100, COMPANIONS_KEY, REGISTRY_ROOT_KEY, DETOUR_KEY, LATEST_CH
 
 /* Lua reads a chunk whole, or in pieces between which the collector works, as it may in a reader written in Lua. */
 struct reading {
-    enum { WHOLE, COLLECTING_ONCE, STEPPING } pace;
-    /* The piece before which it collects, or one less than the steps before each. */
+    enum { WHOLE, COLLECTING_ONCE, STEPPING_ONCE, STEPPING } pace;
+    /* The piece before which it collects or steps once, or one less than the steps before each. */
     int number;
     const char *next;
     size_t left, piece;
@@ -44,6 +44,8 @@ static const char *lua_read(State *state, void *data, size_t *size)
     struct reading *reading = data;
     if (reading->pace == COLLECTING_ONCE && reading->number-- == 0)
         lua_collect_all(state);
+    if (reading->pace == STEPPING_ONCE && reading->number-- == 0)
+        lua_step(state);
     for (int step = 0; reading->pace == STEPPING && step <= reading->number % 8; step++)
         lua_step(state);
     *size = reading->left < reading->piece ? reading->left : reading->piece;

@@ -134,7 +134,8 @@ static int lua_set_own_upvalue(State *state)
 /* Pushes a chunk that makes a function with this many upvalues. The function takes a slot and a value, and assigns it.
  * If the chunk is given a way to pause, it does the same to its own variables each time that it is resumed.
  *
- * With a `number`, the function also has constants, names and an inner function that nothing else refers to. */
+ * With a `number`, the function also has constants, names and an inner function that nothing else refers to.
+ * So has the chunk's end, which is compiled after any step that the reader takes. */
 static void lua_push_factory(State *state, int values, int number, struct reading reading)
 {
     char names[5 * MOST_VALUES] = "v0", cases[32 * MOST_VALUES] = "if slot == 0 then v0 = x ", own[300] = "";
@@ -148,8 +149,9 @@ static void lua_push_factory(State *state, int values, int number, struct readin
                 number, number, number, number, number);
     sprintf(source,
             "local pause, %s = ... local function f(slot, x) %s%s end end "
-            "while pause do local slot, x, is_last = pause(f) %s end if is_last then break end end return f",
-            names, cases, own, cases);
+            "while pause do local slot, x, is_last = pause(f) %s end if is_last then break end end "
+            "local m%d = 'd%d' return f",
+            names, cases, own, cases, number, number);
     lua_compile(state, source, reading);
 }
 
@@ -173,7 +175,8 @@ static void lua_make_closure(State *state, const struct header *header, int way)
 {
     static int chunks;
     int values = header->slots + 1, stays_open = header->form == OPEN_CLOSURE, is_binary = way >= 8 && way / 4 % 2;
-    struct reading reading = {.pace = way < 16 ? WHOLE : way % 4 ? COLLECTING_ONCE : STEPPING, .number = header->variant};
+    struct reading reading = {.pace = way < 16 ? WHOLE : way % 2 ? COLLECTING_ONCE : way % 4 ? STEPPING_ONCE : STEPPING,
+                              .number = header->variant};
     if (way < 8) {
         lua_push_plain_closure(state, values, stays_open);
     } else {
