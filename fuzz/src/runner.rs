@@ -127,6 +127,7 @@ impl Runner {
         };
         self.count(trace, &run);
         self.pass_on(side, trace, &run)?;
+        self.report_progress()?;
         Ok(run)
     }
 
@@ -150,6 +151,7 @@ impl Runner {
             self.counts.continued_traces += u64::from(run.served > 0);
             self.count(trace, &run);
             self.aged_heaps.extend(heap.is_open().then_some((key, heap)));
+            self.report_progress()?;
             return Ok(run);
         }
         // Most failures need no history, and are far quicker to reduce without it.
@@ -171,7 +173,7 @@ impl Runner {
         }
     }
 
-    pub fn report_progress(&mut self) -> anyhow::Result<()> {
+    fn report_progress(&mut self) -> anyhow::Result<()> {
         if self.reported_at.elapsed() < REPORT_INTERVAL {
             return Ok(());
         }

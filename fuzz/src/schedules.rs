@@ -1,5 +1,7 @@
 //! Runs a controlled trace again and again, under schedules that are chosen from a log of its accesses.
 
+use std::time::{Duration, Instant};
+
 use fastrand::Rng;
 use lma_replayer::{Exploration, Observed};
 use lmatrace::{Concurrency, Trace};
@@ -12,6 +14,8 @@ use crate::runner::Runner;
 const LOGGED_EVENTS: usize = 300;
 const LEAST_AIMED: u32 = 4;
 const MOST_AIMED: u32 = 12;
+/// On an allocator whose calls are long, the schedules of one trace could take the whole search.
+const AIMING_TIME: Duration = Duration::from_millis(400);
 
 /// For the first run of a trace.
 pub fn first_exploration(trace: &Trace, rng: &mut Rng) -> Option<Exploration> {
@@ -67,7 +71,9 @@ impl Schedules {
     }
 
     fn aim(&mut self, runner: &mut Runner, trace: &Trace, targets: &Targets<'_>, rng: &mut Rng) -> anyhow::Result<()> {
-        for round in 0..MOST_AIMED {
+        let start = Instant::now();
+        let has_time = || start.elapsed() < AIMING_TIME;
+        for round in (0..MOST_AIMED).take_while(|_| has_time()) {
             if round >= LEAST_AIMED && !targets.is_promising(&self.tries) {
                 break;
             }
@@ -77,7 +83,7 @@ impl Schedules {
             if run.verdict.finding.is_some() {
                 return Ok(());
             }
-            for further in self.tries.follow_up(&aimed, &run.accesses, rng) {
+            for further in self.tries.follow_up(&aimed, &run.accesses, rng).into_iter().take_while(|_| has_time()) {
                 if fails(runner, &further, None)? {
                     return Ok(());
                 }

@@ -79,7 +79,6 @@ impl Search {
         };
         // The inputs that were passed over while this one was awaited count too.
         self.balance.charge(account, self.charged_at.elapsed());
-        self.runner.report_progress()?;
         self.charged_at = Instant::now();
         Ok(counters)
     }

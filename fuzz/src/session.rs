@@ -179,7 +179,7 @@ fn shortfall(plan: &Plan, config: &Config, counts: &Counts) -> Option<String> {
         (
             counts.traces - counts.continued_traces,
             if is_under_valgrind { minimum::VALGRIND_TRACES } else { minimum::TRACES },
-            "traces",
+            "traces on a fresh heap",
         ),
         (counts.threaded_traces, if has_threads { minimum::OF_A_KIND } else { 0 }, "traces with threads"),
     ])

@@ -126,9 +126,12 @@ fn allocator_settings(failure: &Failure<'_>, calls: &Calls<'_>) -> Vec<Definitio
             format!("(at + 4096 < size && at >= {WHOLE} ? at * 2 < size - 1 ? at * 2 : size - 1 : at + 4096)")
         }
         _ if trace.events.iter().all(|event| event.op.size() <= Some(whole) || event.op.failed()) => "(at + 1)".into(),
-        _ => format!(
-            "(at + 1 < {whole} || at + 4096 >= size ? at + 1 : at + at / 16 + 4096 < size ? at + at / 16 : size - 4096)"
-        ),
+        // The same samples as a replay's, since a damaged allocator may read them: 64 bytes at each sixteenth of a doubling.
+        _ => {
+            let mask = "(~0ul >> (__builtin_clzl(at) + 5))";
+            let sample = format!("(at | {mask}) + 4096 < size ? (at | {mask}) + 1 : size - 4096");
+            format!("(at < {whole} || (at & {mask}) < 63 || at + 4096 >= size ? at + 1 : {sample})")
+        }
     };
     all.extend([
         // A detector may have been told that the bytes behind a request are out of bounds.

@@ -10,7 +10,8 @@ fn a_search_passes_only_once_it_has_run_enough_traces() {
     let lab = lab_with("");
     for time in ["300ms", "1s", "4s", "16s", "64s"] {
         let report = Report::of(&lab, &format!("fuzz -a it.toml --jobs 1 --time {time}"));
-        if report.json["traces"].as_u64() >= Some(300) {
+        let [all, continued] = ["traces", "continued_traces"].map(|key| report.json[key].as_u64().unwrap());
+        if all - continued >= 300 {
             report.expect(0, "PASS");
             return;
         }

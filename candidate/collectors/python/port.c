@@ -6,6 +6,7 @@
 #define _GNU_SOURCE
 #endif
 #include <dlfcn.h>
+#include <setjmp.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -133,6 +134,26 @@ static void python_find_home(void)
     free(folder);
 }
 
+/* Python exits if it cannot start, as without its standard library. That is no fault of its collector. */
+static jmp_buf *python_is_starting;
+
+static void python_catch_exit(void)
+{
+    if (python_is_starting)
+        longjmp(*python_is_starting, 1);
+}
+
+static int python_start(void)
+{
+    static jmp_buf start;
+    atexit(python_catch_exit);
+    if (setjmp(start))
+        return python_is_starting = NULL, 0;
+    python_is_starting = &start;
+    Py_InitializeEx(0);
+    return python_is_starting = NULL, 1;
+}
+
 static int python_open(const struct lma_host *host)
 {
     static struct python_slot slots[] = {{PY_TP_DEALLOC, (void *)python_deallocate}, {0, NULL}};
@@ -147,7 +168,8 @@ static int python_open(const struct lma_host *host)
     if (python.skips_site)
         *python.skips_site = 1;
     python_find_home();
-    Py_InitializeEx(0);
+    if (!python_start())
+        return LMA_EINVAL;
     PyGC_Disable();
     python.none = Py_BuildValue("");
     python.module = PyImport_AddModule("__main__");
