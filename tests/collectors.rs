@@ -231,6 +231,16 @@ fn each_request_for_memory_is_refused_in_turn() {
 }
 
 #[test]
+fn a_python_that_cannot_start_is_blocked_and_not_at_fault() {
+    let lab = Lab::new();
+    if lab.has_allocator("python") {
+        lab.trace("trace.txt", "profile collector; new o1 rooted; collect full");
+        let replay = lab::outcome(lab.command("replay trace.txt -a python --json").env("PYTHONHOME", lab.path("none")));
+        assert_eq!(replay.json()["status"], "BLOCKED", "{replay:#?}");
+    }
+}
+
+#[test]
 fn python_frees_at_once_what_is_in_no_cycle() {
     let lab = Lab::new();
     if !lab.has_allocator("python") {
