@@ -296,6 +296,11 @@ fn what_a_reset_cannot_restore_gets_a_fresh_process() {
     for defect in ["shared_memory", "open_file", "unmaps_early"] {
         assert_eq!(run_with_resets(&lab, defect, &["alloc o1 size=8"]), [false; 3], "{defect}");
     }
+    // After so many threads the C library unmaps stacks that the snapshot has, and the lab's own heap has grown past it.
+    let events =
+        |op: &str| (1..=300).map(|id| format!("t{id} {};", op.replace('#', &id.to_string()))).collect::<String>();
+    let crowd = format!("attach; {} barrier; {}", events("alloc o# size=8"), events("detach"));
+    assert_eq!(run_with_resets(&lab, "", &[&crowd]), [false; 3]);
     assert_eq!(run_with_resets(&lab, "", &["alloc o1 size=8; fork", "alloc o1 size=8; snapshot"]), [false; 6]);
 }
 

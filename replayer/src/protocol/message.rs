@@ -118,6 +118,14 @@ pub fn send(socket: impl AsFd, message: &impl Serialize) -> io::Result<()> {
     Ok(())
 }
 
+/// Sends `Report::Executed` without a use of the heap.
+pub fn send_tally(socket: impl AsFd, tally: Tally) -> io::Result<()> {
+    let mut bytes = io::Cursor::new([0; 1024]);
+    serde_json::to_writer(&mut bytes, &Report::Executed(tally))?;
+    retry_on_intr(|| net::send(&socket, &bytes.get_ref()[..bytes.position() as usize], SendFlags::NOSIGNAL))?;
+    Ok(())
+}
+
 /// `None` once the other side is gone.
 pub fn receive<T: DeserializeOwned>(socket: impl AsFd) -> io::Result<Option<T>> {
     let (_, length) = retry_on_intr(|| net::recv(&socket, &mut [0u8; 0], RecvFlags::PEEK | RecvFlags::TRUNC))?;

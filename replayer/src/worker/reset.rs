@@ -5,7 +5,7 @@ use std::sync::{Arc, Barrier};
 
 use lma_sys::snapshot::Snapshot;
 
-use super::{SOCKET, checked, collector, faults, spawn};
+use super::{SOCKET, checked, collector, exit, faults, spawn};
 use crate::Candidate;
 use crate::protocol::message::{self, Check, Mode, Order, Report, Tally};
 
@@ -14,7 +14,7 @@ const READY_STACKS: usize = 4;
 /// The lab's heap has this much room in the snapshot. It is below the size at which that heap gives memory back.
 const READY_HEAP_BYTES: usize = 1 << 20;
 
-/// `run` does one job. The tally of the last one is returned if the worker could not be reset after it.
+/// `run` does one job. The tally of the last one is returned.
 pub fn serve(candidate: &Candidate, mut check: Check, run: impl Fn(Mode) -> io::Result<Tally>) -> io::Result<Tally> {
     prepare_memory()?;
     let load = || {
@@ -36,7 +36,8 @@ pub fn serve(candidate: &Candidate, mut check: Check, run: impl Fn(Mode) -> io::
         let tally = run(Mode::Check(check))?;
         // SAFETY: the job has dropped or leaked all that it had, and a tally is `Copy`, so it owns no memory.
         if !unsafe { snapshot.restore() } {
-            return Ok(tally);
+            message::send_tally(SOCKET, tally).ok();
+            exit();
         }
         message::send(SOCKET, &Report::Reset(tally))?;
         check = match message::receive(SOCKET)? {

@@ -180,7 +180,7 @@ impl Snapshot {
     ///
     /// # Safety
     /// Nothing that was allocated or mapped since the snapshot is used again, and neither is anything on the stack that
-    /// has changed since then and owns memory. After a failure, the process only reports it and exits.
+    /// has changed since then and owns memory. After a failure, the heap may be gone, so the process only reports it and exits.
     #[inline(never)]
     pub unsafe fn restore(&mut self) -> bool {
         // SAFETY: the caller's promise. The error is dropped at once, and holds no memory.
