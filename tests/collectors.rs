@@ -103,9 +103,13 @@ fn assert_found(collector: &str, defects: &[(&str, &[&str])]) {
         let outcome = lab.run("fuzz -a gc.toml --seed 1 --jobs 1 --time 10m --max-findings 1 --json").json();
         let finding = &outcome["findings"][0];
         assert!(kinds.iter().any(|kind| finding["kind"] == *kind), "{defect}: {outcome:#}");
-        assert_eq!([defect, ""].map(|it| lab.reproduce(&finding["reproducer"], it)), [1, 0], "{defect}");
-        // The search gives a reduction only so long, which a busy machine may not find enough.
         let trace = finding["trace"].as_str().unwrap();
+        // A C program meets several preemptions only by luck.
+        if lab.read(trace).matches(" preempt ").count() < 2 {
+            assert_eq!([defect, ""].map(|it| lab.reproduce(&finding["reproducer"], it)), [1, 0], "{defect}");
+        }
+        assert_eq!(lab.run(&format!("replay {trace} -a gc.toml")).code, 1, "{defect}");
+        // The search gives a reduction only so long, which a busy machine may not find enough.
         let reduced = lab.run(&format!("minimize {trace} -a gc.toml -o small.txt --json")).json();
         let most = if collector == "concurrent" { 30 } else { 15 };
         assert!(reduced["calls"].as_u64().unwrap() <= most, "{defect}: {}", lab.read("small.txt"));
