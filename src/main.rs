@@ -116,6 +116,7 @@ const BAD_INPUT: u8 = 2;
 const RECORD_FAILED: u8 = 125;
 
 fn main() -> ExitCode {
+    memory::keep_to_one_arena();
     let verb = std::env::args_os().skip(1).find(|word| !word.as_encoded_bytes().starts_with(b"-")).unwrap_or_default();
     let failure = if verb == "record" { RECORD_FAILED } else { BAD_INPUT };
     memory::EXIT_CODE.store(failure, std::sync::atomic::Ordering::Relaxed);

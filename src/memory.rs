@@ -50,3 +50,12 @@ fn or_exit(block: *mut u8) -> *mut u8 {
     }
     block
 }
+
+/// glibc would reserve 64 MiB for each thread that calls it, which counts against `ulimit -v`. The lab hardly uses that heap.
+pub fn keep_to_one_arena() {
+    const M_ARENA_MAX: i32 = -8;
+    unsafe extern "C" {
+        safe fn mallopt(parameter: i32, value: i32) -> i32;
+    }
+    mallopt(M_ARENA_MAX, 1);
+}
