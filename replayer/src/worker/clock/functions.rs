@@ -254,8 +254,10 @@ unsafe extern "C-unwind" fn sem_clockwait(semaphore: Object, _: clockid_t, deadl
 }
 
 unsafe extern "C" fn pthread_mutex_timedlock(lock: Object, deadline: &timespec) -> c_int {
+    // The controlled scheduler tries a lock with a deadline before 1970, which unlike the present takes no sleep.
+    let real = |nanos| if deadline.tv_sec < 0 { *deadline } else { after(CLOCK_REALTIME, nanos) };
     // SAFETY: it is the candidate's own lock.
-    let wait = |nanos| unsafe { libc::pthread_mutex_timedlock(lock.cast(), &after(CLOCK_REALTIME, nanos)) };
+    let wait = |nanos| unsafe { libc::pthread_mutex_timedlock(lock.cast(), &real(nanos)) };
     wait_for(time::until(deadline), Waker::Polls, |it| Some(wait(it)).filter(|&it| it != ETIMEDOUT))
         .unwrap_or(ETIMEDOUT)
 }
