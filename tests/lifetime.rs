@@ -127,6 +127,11 @@ fn time_that_only_the_check_for_leaks_let_pass_is_written_into_the_trace() {
 #[test]
 fn records_that_leak_with_each_thread_are_told_from_a_cache_and_a_quarantine() {
     assert_found("leaks_records", "", &wave(1), "leak:records");
+    let two_sizes = wave(2).replacen("size=8", "size=200", 1);
+    assert_eq!(
+        ["slow_caches", "leaks_records"].map(|it| replay(it, "", &two_sizes)["status"].take()),
+        ["PASS", "FAIL"]
+    );
     assert_found("leaks_address_space", "", &wave(32), "leak:records");
     assert_eq!(replay("leaks_address_space", "", &wave(24))["status"], "PASS");
     assert_eq!(replay("quarantine", "", &wave(1))["status"], "PASS");

@@ -24,6 +24,7 @@ const QUICK_STRETCHES: usize = 3;
 /// With more work than this, the blocks would hide the record.
 const MOST_CALLS_A_LIFE: u64 = 16;
 const MOST_BYTES_A_LIFE: u64 = 1 << 20;
+const UNIFORM_BYTES: u64 = 32;
 
 /// A figure of the footprint, with the name by which a reproducer's assertion knows it.
 type Measure = (&'static str, fn(&Footprint) -> u64);
@@ -46,6 +47,13 @@ pub struct Suspicion {
     /// The rounds of the last stretch, and what they gained.
     pub rounds: u64,
     gain: u64,
+}
+
+impl Suspicion {
+    /// Takes the footprints around as many rounds of other events, and says whether those grew it comparably.
+    pub fn goes_on(&self, before: Footprint, after: Footprint) -> bool {
+        self.measure.1(&after).saturating_sub(self.measure.1(&before)) >= self.gain / 4
+    }
 }
 
 impl Records {
@@ -119,10 +127,9 @@ impl Records {
         })
     }
 
-    /// Takes the footprints around as many rounds of [`without_lives`]. If those grow the heap too, as they do for a
-    /// quarantine, the lives are not the cause.
-    pub fn judge(&self, suspicion: Suspicion, before: Footprint, after: Footprint) -> Option<Finding> {
-        let (Suspicion { measure: (name, read), rounds, gain }, last) = (suspicion, self.rounds.len() - 1);
+    /// For growth that goes on [`with_one_size`], and not [`without_lives`] as that of a quarantine does.
+    pub fn finding(&self, suspicion: Suspicion) -> Finding {
+        let (Suspicion { measure: (name, _), rounds, gain }, last) = (suspicion, self.rounds.len() - 1);
         let (least, lives) = (gain / 4, self.rounds[last] * self.lives_a_round);
         let expected =
             format!("memory that levels off while {} come and go, and all their blocks are freed", self.subject);
@@ -130,8 +137,29 @@ impl Records {
         let seen = format!("after {lives} of them, its {name} memory still grew by about {rate} bytes with each");
         let finding = Finding::new(Kind::Leak, Some("records"), expected, seen).asserting(format!("{name} < {least}"));
         let rounds = Some([self.rounds[last - 1], self.rounds[last]]);
-        (read(&after).saturating_sub(read(&before)) < least).then_some(Finding { rounds, ..finding })
+        Finding { rounds, ..finding }
     }
+}
+
+/// The cycle with requests of one size, or `None` if it has no others. Heaps that pass from thread to thread each come to
+/// cache blocks of every size, which can take a hundred thousand lives. A leaked record needs no such variety.
+pub fn with_one_size(cycle: &Cycle) -> Option<Vec<Checked>> {
+    let mut sizes = cycle.events.iter().map(|it| it.event.op).filter(|op| !op.failed()).filter_map(|op| op.size());
+    let first = sizes.next()?;
+    let uniform = |op: Op| match op {
+        _ if op.failed() => op,
+        Op::Alloc { object, .. } | Op::Calloc { object, .. } | Op::Realloc { object, from_null: true, .. } => {
+            Op::malloc(object, UNIFORM_BYTES)
+        }
+        Op::Realloc { object, .. } => Op::realloc(object, UNIFORM_BYTES),
+        Op::Call(mut call) if call.verb.requests() => {
+            (call.count, call.size) = (1, call.align().unwrap_or(0).max(UNIFORM_BYTES));
+            Op::Call(call)
+        }
+        _ => op,
+    };
+    let events = cycle.events.iter().map(|it| Checked { event: Event { op: uniform(it.event.op), ..it.event }, ..*it });
+    sizes.any(|size| size != first).then(|| events.collect())
 }
 
 /// The cycle's calls, all made on the default heap by the thread that ends it.

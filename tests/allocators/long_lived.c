@@ -121,6 +121,10 @@ static struct header *take_large(size_t size) {
 void *life_malloc(size_t size) {
     if (size > SIZE_MAX / 2 || (has("null_for_a_size") && size >> 10 == 5))
         return NULL;
+    /* It stands for the caches of heaps that threads pass on, which fill only as those meet ever other sizes. */
+    static int fills;
+    if (has("slow_caches") && !own && size == 200 && fills++ < 12000)
+        carve(1024);
     if (has("needs_options") && size > SMALL && is_set("LIFE_ARENAS", "2") && is_set("LIFE_MODE", "fast #1"))
         abort();
     size = size <= SMALL ? (size + 15) & -16 : ((size + sizeof(struct header) + PAGE - 1) & -PAGE) - sizeof(struct header);

@@ -81,13 +81,18 @@ impl Session<'_> {
             records.observe(self.tidy_footprint_after(image, &cycle.events, rounds, snapshot)?);
         }
         let Some(suspicion) = records.suspicion() else { return Ok(()) };
-        let calls = records::without_lives(cycle);
-        let before = self.tidy_footprint_after(image, &calls, suspicion.rounds, snapshot)?;
-        let after = self.tidy_footprint_after(image, &calls, suspicion.rounds, snapshot)?;
-        match records.judge(suspicion, before, after).filter(|finding| !finding.is_among(&self.options.ignored)) {
-            Some(finding) => Err(Finding { event: Some(snapshot), ..finding }.into()),
-            None => Ok(()),
+        let mut goes_on = |events: &[Checked]| {
+            let before = self.tidy_footprint_after(image, events, suspicion.rounds, snapshot)?;
+            let after = self.tidy_footprint_after(image, events, suspicion.rounds, snapshot)?;
+            Ok::<_, Stop>(suspicion.goes_on(before, after))
+        };
+        if goes_on(&records::without_lives(cycle))?
+            || !records::with_one_size(cycle).map_or(Ok(true), |it| goes_on(&it))?
+        {
+            return Ok(());
         }
+        let finding = Finding { event: Some(snapshot), ..records.finding(suspicion) };
+        if finding.is_among(&self.options.ignored) { Ok(()) } else { Err(finding.into()) }
     }
 
     /// Time passes before the last quarter of the rounds and after it, so that what waits for a timer does not count.
