@@ -24,7 +24,7 @@ const QUICK_STRETCHES: usize = 3;
 /// With more work than this, the blocks would hide the record.
 const MOST_CALLS_A_LIFE: u64 = 16;
 const MOST_BYTES_A_LIFE: u64 = 1 << 20;
-const UNIFORM_BYTES: u64 = 32;
+const BRIEF_BYTES: u64 = 32;
 
 /// A figure of the footprint, with the name by which a reproducer's assertion knows it.
 type Measure = (&'static str, fn(&Footprint) -> u64);
@@ -127,7 +127,7 @@ impl Records {
         })
     }
 
-    /// For growth that goes on [`with_one_size`], and not [`without_lives`] as that of a quarantine does.
+    /// For growth that goes on [`with_brief_blocks`], and not [`without_lives`] as that of a quarantine does.
     pub fn finding(&self, suspicion: Suspicion) -> Finding {
         let (Suspicion { measure: (name, _), rounds, gain }, last) = (suspicion, self.rounds.len() - 1);
         let (least, lives) = (gain / 4, self.rounds[last] * self.lives_a_round);
@@ -141,25 +141,24 @@ impl Records {
     }
 }
 
-/// The cycle with requests of one size, or `None` if it has no others. Heaps that pass from thread to thread each come to
-/// cache blocks of every size, which can take a hundred thousand lives. A leaked record needs no such variety.
-pub fn with_one_size(cycle: &Cycle) -> Option<Vec<Checked>> {
-    let mut sizes = cycle.events.iter().map(|it| it.event.op).filter(|op| !op.failed()).filter_map(|op| op.size());
-    let first = sizes.next()?;
-    let uniform = |op: Op| match op {
-        _ if op.failed() => op,
-        Op::Alloc { object, .. } | Op::Calloc { object, .. } | Op::Realloc { object, from_null: true, .. } => {
-            Op::malloc(object, UNIFORM_BYTES)
-        }
-        Op::Realloc { object, .. } => Op::realloc(object, UNIFORM_BYTES),
-        Op::Call(mut call) if call.verb.requests() => {
-            (call.count, call.size) = (1, call.align().unwrap_or(0).max(UNIFORM_BYTES));
-            Op::Call(call)
-        }
-        _ => op,
+/// The cycle with a small block that is freed at once in place of each use of an object. Heaps that pass from thread to thread
+/// each come to cache blocks, which can take a hundred thousand lives. A leaked record needs no blocks to last.
+pub fn with_brief_blocks(cycle: &Cycle) -> Vec<Checked> {
+    let brief = |checked: &Checked| {
+        let op = checked.event.op;
+        let size = op.size().unwrap_or(BRIEF_BYTES).min(BRIEF_BYTES);
+        let ops = match (op, op.object()) {
+            (_, None) => [Some(op), None],
+            (Op::Call(mut call), Some(object)) if op.creates() => {
+                (call.count, call.size) = (1, call.align().unwrap_or(0).max(size));
+                [Some(Op::Call(call)), Some(Op::free(object))]
+            }
+            (_, Some(object)) => [Some(Op::malloc(object, size)), Some(Op::free(object))],
+        };
+        let checked = *checked;
+        ops.into_iter().flatten().map(move |op| Checked { event: Event { op, ..checked.event }, ..checked })
     };
-    let events = cycle.events.iter().map(|it| Checked { event: Event { op: uniform(it.event.op), ..it.event }, ..*it });
-    sizes.any(|size| size != first).then(|| events.collect())
+    cycle.events.iter().flat_map(brief).collect()
 }
 
 /// The cycle's calls, all made on the default heap by the thread that ends it.

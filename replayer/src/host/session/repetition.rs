@@ -86,9 +86,7 @@ impl Session<'_> {
             let after = self.tidy_footprint_after(image, events, suspicion.rounds, snapshot)?;
             Ok::<_, Stop>(suspicion.goes_on(before, after))
         };
-        if goes_on(&records::without_lives(cycle))?
-            || !records::with_one_size(cycle).map_or(Ok(true), |it| goes_on(&it))?
-        {
+        if goes_on(&records::without_lives(cycle))? || !goes_on(&records::with_brief_blocks(cycle))? {
             return Ok(());
         }
         let finding = Finding { event: Some(snapshot), ..records.finding(suspicion) };
