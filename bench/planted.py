@@ -19,11 +19,11 @@ import signal
 import statistics
 import subprocess
 import time
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from planted_builds import ROOT, Builds, Case, all_cases
+from planted_builds import ROOT, Builds, Case, all_cases, write
 
 
 @dataclass
@@ -100,6 +100,17 @@ def run_peer(args: argparse.Namespace, builds: Builds, case: Case, seed: int, to
     return Run(seconds)
 
 
+def run_or_recall(args: argparse.Namespace, builds: Builds, case: Case, seed: int, tool: str) -> Run:
+    """All runs together take hours, so each is kept in `--results` and made only once."""
+    kept = args.results and args.results / f"{tool}-{case.name}-{seed}-{args.seconds}s{'-first' * (args.first and tool == 'lab')}.json"
+    if kept and kept.exists():
+        return Run(**json.loads(kept.read_text()))
+    run = run_lab(args, builds, case, seed, args.first) if tool == "lab" else run_peer(args, builds, case, seed, tool)
+    if kept:
+        write(kept, json.dumps(asdict(run)))
+    return run
+
+
 def check_witness(args: argparse.Namespace, builds: Builds, case: Case) -> bool:
     if case.allocator is None:
         program, (buggy, fixed) = builds.reproducer(case), builds.libraries(case)
@@ -129,7 +140,7 @@ def compare(args: argparse.Namespace, builds: Builds, cases: list[Case]) -> None
         cells = [case.name]
         for tool, rows in results.items():
             seeds = range(args.first_seed, args.first_seed + args.seeds)
-            runs = [run_lab(args, builds, case, it, args.first) if tool == "lab" else run_peer(args, builds, case, it, tool) for it in seeds]
+            runs = [run_or_recall(args, builds, case, seed, tool) for seed in seeds]
             cells += [f"{len(times(runs))}/{len(runs)}", median(times(runs))]
             rows.append(runs)
         runs = [run for rows in results.values() for run in rows[-1]]
@@ -177,6 +188,7 @@ def main() -> None:
     parser.add_argument("--cores", type=int, default=2, help="every tool gets the same ones; the lab runs one job")
     parser.add_argument("--first", action="store_true", help="stop each search at its first finding, and do not reduce that")
     parser.add_argument("--witnesses", action="store_true", help="check that each defect can be reached, and search for none")
+    parser.add_argument("--results", type=Path, help="a folder that keeps each run, so that a later call goes on from there")
     parser.add_argument("--lab", type=Path, default=ROOT / "target/release/lma-lab")
     parser.add_argument("--folder", type=Path, default=ROOT / "target/planted", help="for builds, which are reused, and findings")
     args = parser.parse_args()
