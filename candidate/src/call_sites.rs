@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use iced_x86::{Decoder, DecoderOptions, Mnemonic};
+use iced_x86::{Instruction, Mnemonic};
 use lma_sys::{SourceFrame, Symbols};
-use object::{Object, ObjectSection, SectionKind};
 use serde::{Deserialize, Serialize};
 
 use super::cache;
+use super::machine_code::MachineCode;
 
 #[derive(Serialize, Deserialize)]
 pub struct CallSite {
@@ -32,19 +32,18 @@ pub fn call_sites(library: &Path) -> std::io::Result<Vec<CallSite>> {
 
 fn find(library: &Path) -> Option<Vec<CallSite>> {
     let (symbols, bytes) = (Symbols::open(library)?, std::fs::read(library).ok()?);
-    let mut sites = Vec::new();
-    for code in object::File::parse(&bytes[..]).ok()?.sections().filter(|it| it.kind() == SectionKind::Text) {
-        let instructions = Decoder::with_ip(64, code.data().ok()?, code.address(), DecoderOptions::NONE);
-        for call in instructions.into_iter().filter(|it| it.mnemonic() == Mnemonic::Call) {
-            let frame = own_frame(symbols.frames(call.ip()));
-            sites.push(CallSite {
-                offset: call.next_ip() as u32,
-                function: unqualified(frame.function.as_deref().unwrap_or_default()),
-                line: frame.line.unwrap_or(0).saturating_sub(frame.first_line.unwrap_or(0)),
-            });
-        }
-    }
-    Some(sites)
+    let site = |call: Instruction| {
+        let (function, line) = source_line(&symbols, call.ip());
+        CallSite { offset: call.next_ip() as u32, function, line }
+    };
+    Some(MachineCode::parse(&bytes)?.instructions().filter(|it| it.mnemonic() == Mnemonic::Call).map(site).collect())
+}
+
+/// The function and the line, as a [`CallSite`] has them.
+pub(crate) fn source_line(symbols: &Symbols, address: u64) -> (String, u32) {
+    let frame = own_frame(symbols.frames(address));
+    let line = frame.line.unwrap_or(0).saturating_sub(frame.first_line.unwrap_or(0));
+    (unqualified(frame.function.as_deref().unwrap_or_default()), line)
 }
 
 /// Of the functions that are inlined at one address, the innermost that is the candidate's own.

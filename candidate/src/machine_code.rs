@@ -43,10 +43,13 @@ impl<'a> MachineCode<'a> {
     }
 
     /// Up to the end of the section.
-    pub fn instructions_from(&self, address: u64) -> impl Iterator<Item = Instruction> + use<'a> {
+    pub fn bytes_from(&self, address: u64) -> &'a [u8] {
         let rest = |&(start, code): &(u64, &'a [u8])| code.get(address.checked_sub(start)? as usize..);
-        let code = self.sections.iter().filter_map(rest).find(|code| !code.is_empty()).unwrap_or_default();
-        Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter()
+        self.sections.iter().filter_map(rest).find(|code| !code.is_empty()).unwrap_or_default()
+    }
+
+    pub fn instructions_from(&self, address: u64) -> impl Iterator<Item = Instruction> + use<'a> {
+        Decoder::with_ip(64, self.bytes_from(address), address, DecoderOptions::NONE).into_iter()
     }
 
     /// Where a call or a jump goes, if that is known before it runs.

@@ -7,7 +7,7 @@ use lmatrace::{Op, Verb};
 use crate::calls::{self, Calls, Language};
 use crate::failure::Failure;
 use crate::template::{Definition, define, definitions, needed_by, words};
-use crate::{collector, scenario};
+use crate::{collector, pauses, scenario};
 
 /// Larger blocks are filled in samples.
 const WHOLE: u64 = 256 << 10;
@@ -33,8 +33,8 @@ pub fn c_program(failure: &Failure<'_>) -> String {
         setting("OBJECTS", objects),
         setting("THREADS", scenario.threads),
         setting("IN_ORDER", u8::from(failure.is_ordered())),
-        setting("PAUSES", scenario.pauses),
     ]);
+    all.extend(pauses::definitions(&scenario.pauses, failure.library));
     all.extend(allocator_settings(failure, &calls));
     let cycle = match finding.rounds.zip(finding.assertion.as_ref()) {
         Some(([warm_up, rounds], assertion)) => {
@@ -65,18 +65,21 @@ pub fn c_program(failure: &Failure<'_>) -> String {
     };
     let threads = [
         include_str!("../templates/threads.c"),
+        include_str!("../templates/breakpoints.c"),
         include_str!("../templates/pauses.c"),
         include_str!("../templates/own_threads.c"),
     ];
     all.extend(templates.iter().copied().chain(threads).flat_map(definitions).chain(variables));
 
-    let needs_luck = failure.is_flaky || scenario.pauses > 0 || scenario.threads > 1 && !failure.is_ordered();
+    let has_pauses = !scenario.pauses.is_empty();
+    let needs_luck = failure.is_flaky || has_pauses || scenario.threads > 1 && !failure.is_ordered();
     let mut start = calls.start();
+    start.extend(has_pauses.then(|| "plan_round(round)".into()));
     start.extend(candidate.contract.collector.iter().map(|_| "open_collector()".into()));
     start.push(if scenario.threads > 1 { "jitter(), scenario((struct place){0})" } else { "scenario()" }.into());
     let calls_made = format!("{}{}", scenario.text, start.join(";"));
     let used = needed_by(&calls_made, &all);
-    let main = main_function(failure, &[bindings(failure, &used), start].concat(), needs_luck);
+    let main = main_function(failure, &[bindings(failure, &used), start].concat(), needs_luck, has_pauses);
     let program = format!("{}\n{main}", scenario.text);
     format!(
         "{}//     cc FILE -o repro -pthread -ldl && ./repro [LIBRARY]\n\
@@ -180,7 +183,7 @@ fn bindings(failure: &Failure<'_>, used: &str) -> Vec<String> {
     lines
 }
 
-fn main_function(failure: &Failure<'_>, body: &[String], needs_luck: bool) -> String {
+fn main_function(failure: &Failure<'_>, body: &[String], needs_luck: bool, has_pauses: bool) -> String {
     let Failure { candidate, trace, finding, .. } = failure;
     let detector = candidate.detector.as_ref().filter(|_| finding.kind == Kind::Detector);
     let command = detector.map(|detector| detector.command("PROGRAM".into(), None));
@@ -209,6 +212,8 @@ fn main_function(failure: &Failure<'_>, body: &[String], needs_luck: bool) -> St
     });
     let is_misuse = trace.events.iter().any(|event| matches!(event.op, Op::Abuse { .. }));
     let has_failed = match &candidate.contract.dies_by[..] {
+        // A breakpoint ends the process if its thread blocks signals.
+        _ if has_pauses && !is_misuse => "ending != 77 << 8 && WTERMSIG(ending) != SIGTRAP".into(),
         _ if !is_misuse => "ending != 77 << 8".into(),
         _ if finding.kind == Kind::UndetectedMisuse => "ending == 77 << 8 || ending == 2 << 8".into(),
         signal if signal.starts_with("SIG") => format!("WTERMSIG(ending) != {signal}"),

@@ -1,17 +1,18 @@
 //! The C function that makes the calls. With threads, each line says whose it is and what it waits for.
 
 use foldhash::HashMap;
-use lmatrace::{Event, Op, ThreadId};
+use lmatrace::{DESTRUCTOR_ROUNDS, Event, Op, ThreadId};
 
 use crate::calls::Statements;
 use crate::failure::Failure;
+use crate::pauses::Pause;
 use crate::schedule::{self, Move};
 
 pub struct Scenario {
     pub text: String,
     pub threads: usize,
-    /// How many calls are stopped inside the allocator.
-    pub pauses: usize,
+    /// The calls that are stopped inside the allocator.
+    pub pauses: Vec<Pause>,
 }
 
 fn joined(statements: &[String]) -> String {
@@ -34,11 +35,13 @@ pub fn write(failure: &Failure<'_>, mut lines: Vec<(Event, Statements)>) -> Scen
     let mut start = |thread: ThreadId| {
         (thread != 0 && !std::mem::replace(&mut started[thread as usize], true)).then(|| format!("START({thread});"))
     };
-    // For each thread that is paused: its line, and how many steps had been taken by then.
-    let (mut paused, mut pauses, mut steps) = (vec![(0, 0); threads], 0, 0);
+    // For each thread that is paused, its place among the pauses.
+    let (mut paused, mut pauses, mut steps) = (vec![None; threads], Vec::<Pause>::new(), 0);
+    // Steps may overtake one that waits for a paused call, and then only the edges order them.
+    let needs_edges = !failure.is_ordered() || moves.iter().any(|it| it.0 != Move::Whole);
     // The round of key destructors that each thread is in.
     let mut rounds = vec![0; threads];
-    for (position, &(next, index)) in moves.iter().enumerate() {
+    for (position, &(ref next, index)) in moves.iter().enumerate() {
         let (Event { thread, after, op, .. }, statements) = &lines[index];
         if cycle.is_some_and(|[_, end]| index == end) {
             text.push(
@@ -48,40 +51,55 @@ pub fn write(failure: &Failure<'_>, mut lines: Vec<(Event, Statements)>) -> Scen
             continue;
         }
         text.extend(start(*thread));
-        let edge = after.filter(|_| !failure.is_ordered());
+        let edge = after.filter(|_| needs_edges && matches!(next, Move::Whole | Move::Pause(_)));
         text.extend(edge.map(|source| format!("AFTER({thread}, {source});")));
         let all = statements.all();
+        let (own, exits) = (*thread as usize, *op == Op::Detach && *thread != 0);
+        let exit = |name| {
+            let check = (!all.is_empty()).then(|| format!(" ON(0, {});", joined(&all)));
+            Some(format!("{name}({thread});{}", check.unwrap_or_default()))
+        };
         let line = match next {
-            _ if threads == 1 => (!all.is_empty() && next != Move::Resume).then(|| all.join(", ") + ";"),
-            Move::Pause => {
+            _ if threads == 1 => {
+                (!all.is_empty() && matches!(next, Move::Whole | Move::Pause(_))).then(|| all.join(", ") + ";")
+            }
+            // No later destructor is left to end the pause.
+            Move::Pause(_) if exits && rounds[own] == DESTRUCTOR_ROUNDS => None,
+            Move::Pause(places) => {
                 // The main thread starts the others, which it cannot do while it is paused.
-                let meanwhile = moves[position + 1..].iter().take_while(|later| *thread == 0 && later.1 != index);
+                let is_resume = |later: &&(Move, usize)| (&later.0, later.1) == (&Move::Resume, index);
+                let meanwhile = moves[position + 1..].iter().take_while(|later| *thread == 0 && !is_resume(later));
                 text.extend(meanwhile.filter_map(|later| start(events[later.1].thread)));
-                (paused[*thread as usize], pauses) = ((text.len(), steps + 1), pauses + 1);
+                let number = *paused[own].insert(pauses.len());
+                pauses.push(Pause { places: places.clone(), steps: vec![steps] });
                 let call = joined(&[&statements.before[..], statements.call.as_slice()].concat());
-                Some(format!("PAUSED({thread}, {}, OTHERS, {call});", pauses - 1))
+                Some(match exits {
+                    true => format!("PAUSED_EXIT({thread}, {number}, {});", rounds[own] + 1),
+                    false => format!("PAUSED({thread}, {number}, {call});"),
+                })
             }
-            Move::Resume => {
-                let (line, steps_before): (usize, usize) = paused[*thread as usize];
-                text[line] = text[line].replace("OTHERS", &(steps - steps_before).to_string());
-                Some(format!("ON({thread}, {});", joined(&statements.after)))
+            Move::Advance if exits => None,
+            Move::Advance | Move::Resume if let Some(number) = paused[own] => {
+                pauses[number].steps.push(steps);
+                match next {
+                    Move::Advance => Some(format!("ON({thread}, NOTHING);")),
+                    _ if exits => exit("JOINED"),
+                    _ => Some(format!("RESUMED({thread}, {});", joined(&statements.after))),
+                }
             }
-            Move::Whole if *op == Op::Detach && *thread != 0 => {
-                let check = (!all.is_empty()).then(|| format!(" ON(0, {});", joined(&all)));
-                Some(format!("EXIT({thread});{}", check.unwrap_or_default()))
-            }
-            Move::Whole
-                if let Op::Destructor { round } = *op
-                    && *thread != 0
-                    && round > rounds[*thread as usize] =>
+            _ if exits => exit("EXIT"),
+            _ if let Op::Destructor { round } = *op
+                && *thread != 0
+                && round > rounds[own] =>
             {
-                rounds[*thread as usize] = round;
+                rounds[own] = round;
                 Some(format!("IN_DESTRUCTOR({thread}, {round});"))
             }
-            Move::Whole if op.is_barrier() => Some(format!("BARRIER({thread}, {});", joined(&all))),
-            Move::Whole => (!all.is_empty() || edge.is_some()).then(|| format!("ON({thread}, {});", joined(&all))),
+            _ if op.is_barrier() => Some(format!("BARRIER({thread}, {});", joined(&all))),
+            _ => (!all.is_empty() || edge.is_some()).then(|| format!("ON({thread}, {});", joined(&all))),
         };
-        steps += usize::from(line.is_some());
+        steps += line.as_ref().map_or(0, |line| 1 + usize::from(exits && line.contains(" ON(0, ")));
+        paused[own].take_if(|_| *next == Move::Resume);
         text.extend(line);
         text.extend(cycle.filter(|&[start, _]| index == start).map(|_| "do {".into()));
     }

@@ -17,13 +17,16 @@ static void scenario(struct place at);
 /* ThreadSanitizer, where it is loaded, cannot see these threads wait for each other by itself. */
 void __tsan_acquire(void *) __attribute__((weak)), __tsan_release(void *) __attribute__((weak));
 
-static void await_thread(const struct place *at, int thread) {
-    for (long spins = 0, seen; (seen = progress[thread]) < at->latest[thread]; spins++)
+/* Waits for the thread's latest step, or until the turn has passed on to `step`. */
+static void await_thread_or(const struct place *at, int thread, long step) {
+    for (long spins = 0, seen; (seen = progress[thread]) < at->latest[thread] && turn < step; spins++)
         if (spins > 100)
             THREADS > MOST_SPINNING ? syscall(SYS_futex, &progress[thread], 0 /* FUTEX_WAIT */, (int)seen, NULL) : sched_yield();
     if (__tsan_acquire && at->latest[thread])
         __tsan_acquire(&handles[thread]);
 }
+
+static void await_thread(const struct place *at, int thread) { await_thread_or(at, thread, __LONG_MAX__); }
 
 static void await_all(const struct place *at) {
     for (int thread = 0; thread < THREADS; thread++)
@@ -32,7 +35,7 @@ static void await_all(const struct place *at) {
 
 static int is_mine(struct place *at, int thread) {
     if (IN_ORDER && at->self == thread)
-        await_thread(at, at->previous);
+        await_thread_or(at, at->previous, at->step);
     at->latest[at->previous = thread] = ++at->step;
     return at->self == thread;
 }
@@ -40,7 +43,9 @@ static int is_mine(struct place *at, int thread) {
 static void finish(int thread, long step) {
     if (__tsan_release)
         __tsan_release(&handles[thread]);
-    turn = progress[thread] = step;
+    progress[thread] = step;
+    if (turn < step)
+        turn = step;
     if (THREADS > MOST_SPINNING)
         syscall(SYS_futex, &progress[thread], 1 /* FUTEX_WAKE */, THREADS);
 }
