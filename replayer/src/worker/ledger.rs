@@ -66,20 +66,31 @@ pub fn take_refusal() -> bool {
     WAS_REFUSED.take()
 }
 
-/// The lock is never held during a system call, where it would keep threads from racing.
-fn edit<T: Default>(change: impl FnOnce(&mut Ledger) -> T) -> T {
-    if IS_CHILD.load(Relaxed) {
-        return T::default();
-    }
-    // SAFETY: it is this thread's errno, which waiting for the lock may change.
+/// A child's pages are not those that its parent's page map tells of.
+pub fn is_child() -> bool {
+    IS_CHILD.load(Relaxed)
+}
+
+pub fn keeping_errno<T>(action: impl FnOnce() -> T) -> T {
+    // SAFETY: it is this thread's errno.
     let (errno, before) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
-    let mut ledger = LEDGER.lock().expect("a panic ends the worker");
-    let result = change(&mut ledger);
-    super::shared().mapped_bytes.store(ledger.bytes as u64, Relaxed);
-    drop(ledger);
+    let result = action();
     // SAFETY: as above.
     unsafe { *errno = before };
     result
+}
+
+/// The lock is never held during a system call, where it would keep threads from racing. Waiting for it may change `errno`.
+fn edit<T: Default>(change: impl FnOnce(&mut Ledger) -> T) -> T {
+    if is_child() {
+        return T::default();
+    }
+    keeping_errno(|| {
+        let mut ledger = LEDGER.lock().expect("a panic ends the worker");
+        let result = change(&mut ledger);
+        super::shared().mapped_bytes.store(ledger.bytes as u64, Relaxed);
+        result
+    })
 }
 
 /// Takes the result of a call that gives -1 if it fails, and says whether it has succeeded.
@@ -141,9 +152,9 @@ pub unsafe fn mprotect(at: Address, size: usize, access: c_int) -> c_int {
 }
 
 pub unsafe fn madvise(at: Address, size: usize, advice: c_int) -> c_int {
-    // SAFETY: as in `mmap`. A child's pages are not those that its parent's page map tells of.
+    // SAFETY: as in `mmap`.
     let is_done = unsafe {
-        advice == libc::MADV_DONTNEED && !IS_CHILD.load(Relaxed) && recycling::purge(pages(at, size))
+        advice == libc::MADV_DONTNEED && !is_child() && recycling::purge(pages(at, size))
             || has_succeeded(libc::madvise(at, size, advice) as isize)
     };
     if is_done { 0 } else { -1 }

@@ -12,6 +12,7 @@ mod destructors;
 mod faults;
 mod instruments;
 mod jitter;
+mod large_blocks;
 mod ledger;
 mod libc_heap;
 mod reset;
@@ -152,9 +153,9 @@ fn run(candidate: &'static Candidate, mut mode: Mode) -> io::Result<Tally> {
     exit()
 }
 
-/// Whether faults can be injected through this import.
+/// Whether a worker may replace this import.
 pub fn can_redirect(name: &str) -> bool {
-    faults::replacement(name).is_some()
+    faults::replacement(name).or(large_blocks::replacement(name)).is_some()
 }
 
 fn bind(

@@ -5,7 +5,7 @@ use std::sync::{Arc, Barrier};
 
 use lma_sys::snapshot::Snapshot;
 
-use super::{SOCKET, checked, collector, exit, faults, spawn};
+use super::{SOCKET, checked, collector, exit, faults, large_blocks, spawn};
 use crate::Candidate;
 use crate::protocol::message::{self, Check, Mode, Order, Report, Tally};
 
@@ -22,6 +22,8 @@ pub fn serve(candidate: &Candidate, mut check: Check, run: impl Fn(Mode) -> io::
         if let Ok(mut library) = candidate.open() {
             // The pages of its imports become writable, which the snapshot must hold. Each job reports a failure itself.
             faults::redirect(library.base(), &check.imports).ok();
+            // SAFETY: the imports are that library's, and the replacements have the types of their namesakes.
+            unsafe { lma_sys::redirect(library.base(), &check.imports, large_blocks::replacement) }.ok();
             collector::open_for_all_jobs(candidate, &mut library);
         }
     };

@@ -6,6 +6,7 @@
 
 mod pages;
 pub mod recycling;
+pub mod sparse;
 mod tasks;
 
 use std::fs::File;

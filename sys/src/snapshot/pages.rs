@@ -20,7 +20,7 @@ const PAGEMAP_SCAN: Opcode = opcode::read_write::<pm_scan_arg>(PROCFS_IOCTL_MAGI
 /// Giving a page to the kernel and getting a new one costs about as much as reading this many.
 const READS_PER_FAULT: usize = 10;
 
-static ZEROS: [u8; PAGE] = [0; PAGE];
+pub static ZEROS: [u8; PAGE] = [0; PAGE];
 
 pub fn pointer(address: usize) -> *mut c_void {
     std::ptr::with_exposed_provenance_mut(address)

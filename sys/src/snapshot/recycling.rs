@@ -169,23 +169,28 @@ pub fn protecting(pages: Range<usize>, access: c_int) {
     });
 }
 
+/// There is one if the range lies in one private, anonymous mapping that has been writable all along.
+pub(super) fn page_map_of(range: &Range<usize>) -> Option<&'static PageMap> {
+    let mut is_ours = false;
+    with_slots(|slots| {
+        let holds = |it: &Slot| it.rest.start <= range.start && range.end <= it.rest.end;
+        is_ours = slots.0.iter().flatten().any(|it| it.parked_for.is_none() && it.is_writable && holds(it));
+    });
+    PAGE_MAP.get().filter(|_| is_ours)
+}
+
 /// Does what `MADV_DONTNEED` would, but keeps the pages. Returns false if the kernel has to do it.
 ///
 /// # Safety
 /// The caller gives up the contents.
 pub unsafe fn purge(pages: Range<usize>) -> bool {
-    let mut is_ours = false;
-    with_slots(|slots| {
-        let holds = |it: &Slot| it.rest.start <= pages.start && pages.end <= it.rest.end;
-        is_ours = slots.0.iter().flatten().any(|it| it.parked_for.is_none() && it.is_writable && holds(it));
-    });
     let (mut touched, mut wear) = (0, Wear::default());
     let mut clear = |run: Range<usize>| {
         touched += run.len() / PAGE;
         // SAFETY: it is writable anonymous memory.
         (touched <= MOST_PURGED_PAGES).then(|| unsafe { wear.clear(run) });
     };
-    let page_map = PAGE_MAP.get().filter(|_| is_ours && pages.start.is_multiple_of(PAGE));
+    let page_map = page_map_of(&pages).filter(|_| pages.start.is_multiple_of(PAGE));
     page_map.is_some_and(|map| map.each_touched(pages, &mut clear).is_ok())
         && touched <= MOST_PURGED_PAGES
         && !wear.was_wasteful()

@@ -49,7 +49,7 @@ pub struct Image {
 /// One library of the candidate.
 pub struct Build {
     pub candidate: Candidate,
-    /// Where faults can be injected.
+    /// Those that a worker may replace, as to inject faults.
     imports: Vec<Import>,
 }
 
