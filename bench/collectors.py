@@ -19,11 +19,14 @@ import sys
 import tempfile
 import tomllib
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-CRATE, VERSION, FOLDER = "lua-src", "551.1.1", "lua-5.4.9"
+CRATE, VERSION = "lua-src", "551.1.1"
+# The name of each in the table, and its folder in the crate.
+LUAS = {"lua": "lua-5.4.9", "lua55": "lua-5.5.1"}
 CORE = "lapi lcode lctype ldebug ldo ldump lfunc lgc llex lmem lobject lopcodes lparser lstate lstring ltable ltm lundump lvm lzio"
 MOST_EVENTS = 30
 EXAMPLES = ROOT / "tests/allocators/collected"
@@ -44,9 +47,10 @@ class Bug:
     name: str
     origin: str
     manifest: str
-    sound_library: Path
+    sound_source: Path
 
 
+@cache
 def build(source: Path) -> Path:
     """Builds a library once for each state of the source's folder."""
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(source.parent.iterdir())))
@@ -57,14 +61,14 @@ def build(source: Path) -> Path:
     return library
 
 
-def released_sources(work: Path) -> Path:
+def crate_folder(work: Path) -> Path:
     manifest = work / "Cargo.toml"
     manifest.write_text(
         f'[package]\nname = "sources"\nedition = "2024"\n[lib]\npath = "none.rs"\n[workspace]\n'
         f'[dependencies]\n{CRATE} = "={VERSION}"\n'
     )
     metadata = json.loads(subprocess.check_output(["cargo", "metadata", "-q", "--format-version=1"], cwd=work))
-    return next(Path(it["manifest_path"]).parent / FOLDER for it in metadata["packages"] if it["name"] == CRATE)
+    return next(Path(it["manifest_path"]).parent for it in metadata["packages"] if it["name"] == CRATE)
 
 
 def copy_core(sources: Path, folder: Path, prologue: str) -> None:
@@ -73,28 +77,32 @@ def copy_core(sources: Path, folder: Path, prologue: str) -> None:
     (folder / "core.c").write_text(f'#define LUA_CORE\n#include "lprefix.h"\n{prologue}{includes}')
 
 
+def edits(bug: dict[str, Any]) -> list[list[str]]:
+    return [*bug.get("edits", []), *([[*bug["omit"], "if (!BUG) @"]] if "omit" in bug else [])]
+
+
 def plant(folder: Path, switch: str, name: str, bug: dict[str, Any]) -> None:
-    for file, old, new in bug.get("edits", []) + ([[*bug["omit"], "if (!BUG) @"]] if "omit" in bug else []):
+    for file, old, new in edits(bug):
         text = (folder / file).read_text()
         if old not in text:
             raise SystemExit(f"{name}: {file} does not contain {old!r}")
         (folder / file).write_text(text.replace(old, new.replace("BUG", switch).replace("@", old)))
 
 
-def lua_bugs(work: Path) -> list[Bug]:
-    bugs = tomllib.loads((ROOT / "bench/lua-bugs.toml").read_text()) | {"none": {"fixed_by": ""}}
-    sources = released_sources(work)
-    copy_core(sources, work / "released", "")
+def lua_bugs(work: Path, lua: str) -> list[Bug]:
+    listed = tomllib.loads((ROOT / "bench/lua-bugs.toml").read_text())
+    bugs = {name: bug for name, bug in listed.items() if lua == "lua" or bug.get("also_in") == lua} | {"none": {"fixed_by": ""}}
+    sources, released, buggy = crate_folder(work) / LUAS[lua], work / lua / "released", work / lua / "buggy"
+    copy_core(sources, released, "")
     for name, bug in bugs.items():
         if bug.get("is_fix"):
-            plant(work / "released", "0", name, bug)
-    released = build(work / "released/core.c")
-    copy_core(sources, work / "buggy", SWITCH)
+            plant(released, "0", name, bug)
+    copy_core(sources, buggy, SWITCH)
     found = []
     for number, (name, bug) in enumerate(bugs.items(), 1):
-        plant(work / "buggy", f"(chosen_bug == {number})", name, bug)
-        manifest = f'sources = ["buggy/core.c"]\ncflags = ["-O1", "-lm"]\nenv.LUA_BUG = "{number}"\n'
-        found.append(Bug(f"lua/{name}", bug.get("fixed_by", "planted"), manifest, released))
+        plant(buggy, f"(chosen_bug == {number})", name, bug)
+        manifest = f'sources = ["{lua}/buggy/core.c"]\ncflags = ["-O1", "-lm"]\nenv.LUA_BUG = "{number}"\n'
+        found.append(Bug(f"{lua}/{name}", bug.get("fixed_by", "planted"), manifest, released / "core.c"))
     return found
 
 
@@ -106,11 +114,11 @@ def example_bugs(work: Path) -> list[Bug]:
         (sound / file.name).write_text(file.read_text().replace('getenv("DEFECT")', '""'))
     found = []
     for name, (stem, settings) in COLLECTORS.items():
-        source, library = EXAMPLES / f"{stem}.c", build(sound / f"{stem}.c")
+        source = EXAMPLES / f"{stem}.c"
         defects = set(re.findall(r'DEFECT\("(\w+)"\)', source.read_text())) - NEEDS_A_LONG_TRACE
         for defect in [*sorted(defects), "none"]:
             manifest = f'api = "port"\nsources = [{json.dumps(str(source))}]\nenv.DEFECT = "{defect}"\n{settings}'
-            found.append(Bug(f"{name}/{defect}", "" if defect == "none" else "planted", manifest, library))
+            found.append(Bug(f"{name}/{defect}", "" if defect == "none" else "planted", manifest, sound / source.name))
     return found
 
 
@@ -130,14 +138,14 @@ def hunt(args: argparse.Namespace, bug: Bug, work: Path, seed: int) -> tuple[boo
         return not bug.origin and result["status"] == "PASS", f"| | nothing in {result['traces']} traces |"
     finding, program = result["findings"][0], out / "repro"
     subprocess.run(["cc", finding["reproducer"], "-o", program, "-pthread", "-ldl"], check=True)
-    runs = [[program], [program, bug.sound_library]]
+    runs = [[program], [program, build(bug.sound_source)]]
     codes = [subprocess.run(run, capture_output=True, check=False).returncode for run in runs]
     row = f"{finding['found_after']:.1f} | {finding['calls']} | `{finding['signature']}` | {codes[0]}, {codes[1]}"
     return bool(bug.origin) and codes == [1, 0] and finding["calls"] <= MOST_EVENTS, row
 
 
 def main(args: argparse.Namespace, work: Path) -> int:
-    bugs = lua_bugs(work) + example_bugs(work)
+    bugs = [bug for lua in LUAS for bug in lua_bugs(work, lua)] + example_bugs(work)
     names = {bug.name: {bug.name, *bug.name.split("/")} for bug in bugs}
     if unknown := set(args.names).difference(*names.values()):
         raise SystemExit(f"no such bug: {', '.join(sorted(unknown))}")

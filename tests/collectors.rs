@@ -104,10 +104,7 @@ fn assert_found(collector: &str, defects: &[(&str, &[&str])]) {
         let finding = &outcome["findings"][0];
         assert!(kinds.iter().any(|kind| finding["kind"] == *kind), "{defect}: {outcome:#}");
         let trace = finding["trace"].as_str().unwrap();
-        // A C program meets several preemptions only by luck.
-        if lab.read(trace).matches(" preempt ").count() < 2 {
-            assert_eq!([defect, ""].map(|it| lab.reproduce(&finding["reproducer"], it)), [1, 0], "{defect}");
-        }
+        assert_eq!([defect, ""].map(|it| lab.reproduce(&finding["reproducer"], it)), [1, 0], "{defect}");
         assert_eq!(lab.run(&format!("replay {trace} -a gc.toml")).code, 1, "{defect}");
         // The search gives a reduction only so long, which a busy machine may not find enough.
         let reduced = lab.run(&format!("minimize {trace} -a gc.toml -o small.txt --json")).json();
@@ -502,6 +499,24 @@ fn boehm_passes_in_every_way_with_parallel_markers_and_overlapping_mutators() {
         lab.trace("trace.txt", &format!("{header}; {threads} t1 detach; barrier; collect full"));
         let verdict = replay(&lab, Path::new("trace.txt"), "boehm");
         assert!(verdict["status"] == "PASS" && verdict["collector"]["objects"] == 192, "{verdict:#}");
+    }
+}
+
+/// Boehm aborts if the first use of finalizers, links or typed objects gets no memory, which is no fault of its collector.
+#[test]
+fn boehm_is_not_refused_the_memory_for_its_own_tables() {
+    let lab = Lab::new();
+    if lab.has_allocator("boehm") {
+        let filling: String =
+            (2..60).map(|id| format!("refuse count=9; new o{id} size={} rooted;", 40_000 / id)).collect();
+        let typed = format!("new o1 slots=1 rooted; {filling} refuse count=9; store o1 slot=0 target=o1 way=17");
+        let finalized = "refuse count=2 every=2 lasting; new o1 slots=4 rooted; new o2 slots=1 form=4; \
+            store o1 slot=0 target=o2 way=20; collect start; new o3; store o1 slot=1 target=o3 way=31; store o2 slot=0 target=o1 way=31";
+        for lines in [&typed, finalized] {
+            lab.trace("trace.txt", &format!("profile collector; {lines}"));
+            let verdict = replay(&lab, Path::new("trace.txt"), "boehm");
+            assert_eq!(verdict["status"], "PASS", "{verdict:#}");
+        }
     }
 }
 

@@ -80,8 +80,20 @@ pub const ENTRIES: &[Entry] = &[
     Entry {
         // Fedora's package of this file is lua-libs or lua5.4-libs, by the release.
         packages: Some(Packages("liblua5.4-0", "/usr/lib64/liblua-5.4.so", "lua54")),
-        // Debian's name, Fedora's, Arch's and openSUSE's. Plain `liblua.so` may be Lua 5.5.
-        ..entry("lua", Api::Lua, &["liblua5.4.so.0", "liblua-5.4.so", "liblua.so.5.4", "liblua5.4.so.5"])
+        // Debian's name, Fedora's, Arch's and openSUSE's. Plain `liblua.so` may be any version.
+        ..entry(
+            "lua",
+            Api::Lua,
+            &[
+                "liblua5.4.so.0",
+                "liblua-5.4.so",
+                "liblua.so.5.4",
+                "liblua5.4.so.5",
+                "liblua5.5.so.0",
+                "liblua-5.5.so",
+                "liblua.so.5.5",
+            ],
+        )
     },
     Entry {
         packages: Some(Packages("libpython3-dev", "python3-libs", "python")),

@@ -24,6 +24,17 @@ static void boehm_open_runtime(const struct lma_runtime_host *host)
     boehm.runtime = host;
 }
 
+/* The collector aborts on purpose if it has no memory to set one of these up, so that is done before any refusal. */
+static void boehm_make_tables(void)
+{
+    void *object = GC_malloc(1), *link = object;
+    boehm_describe(1);
+    GC_register_finalizer(object, boehm_resurrect, NULL, NULL, NULL), GC_register_finalizer(object, NULL, NULL, NULL, NULL);
+    GC_general_register_disappearing_link(&link, object), GC_unregister_disappearing_link(&link);
+    GC_register_long_link(&link, object), GC_unregister_long_link(&link);
+    GC_free(object);
+}
+
 static int boehm_open(const struct lma_host *host)
 {
     const char *dirty_pages = getenv("LMA_BOEHM_DIRTY_PAGES");
@@ -41,6 +52,7 @@ static int boehm_open(const struct lma_host *host)
     GC_set_rate(1);
     boehm_open_kinds();
     boehm_open_detours();
+    boehm_make_tables();
     GC_disable();
     return LMA_OK;
 }

@@ -28,7 +28,7 @@ static void lua_make_room(State *state, State *thread, int values)
 static int lua_step(State *state)
 {
     blocks.host->worked();
-    lua_gc(state, LUA_GCSTEP, 0);
+    lua_gc(state, LUA_GCSTEP, (size_t)0);
     return 0;
 }
 
@@ -94,8 +94,9 @@ static int lua_write(State *state, const void *bytes, size_t size, void *data)
 {
     (void)state;
     struct dumped *dumped = data;
-    if (size > sizeof dumped->bytes - dumped->size)
-        return 1;
+    /* Lua 5.5 ends with a piece that is null. */
+    if (!bytes || size > sizeof dumped->bytes - dumped->size)
+        return bytes != NULL;
     memcpy(dumped->bytes + dumped->size, bytes, size);
     dumped->size += size;
     return 0;

@@ -112,8 +112,17 @@ static const char *const lua_detours[] = {
     "local get = resume(co, function() local x x = yield(function() return x end) yield() end) for i = 1, age do step() end "
     "resume(co, setmetatable({0}, {__mode = ({'', 'k', 'v', 'kv'})[mode]})) co = nil step() "
     "get()[1] = {7} step() step() check(mode > 2 or get()[1][1] == 7) end end return ...",
+    /* The rest need Lua 5.5. First, tables of variable arguments that are and are not really made. */
+    AT_EACH_HEIGHT "local function read(...t) return t[t.n] end local function pass(...t) t[1] = {t[1]} step() return t, ... end "
+    "local v = ... heights(12, function() local t, first = pass(v, {}, {}) check(read({}, t)[1] == first) v = first[1] end) return v",
+    /* Globals that are declared, which checks that they were nil. */
+    "local step, pcall, t = step, pcall, {...} local _ENV = {} global a, b = t, {} step() "
+    "pcall(function() global a = {} end) global function f() return a[1] end step() return f()",
+    /* Strings whose bytes lie outside Lua's heap, as values and as keys. */
+    "local t = {} for i = 1, 6 do local s = external(i % 2 == 0 and 'k' .. i or '" TEN("long ") "' .. i) t[s] = {s} step() end "
+    "collect() for k, v in next, t do check(t[k .. ''] == v and v[1] == k) end check(t.k2) return ...",
 };
-enum { DETOURS = sizeof lua_detours / sizeof *lua_detours };
+enum { DETOURS_OF_55 = 3, DETOURS = sizeof lua_detours / sizeof *lua_detours };
 
 static int lua_base_check(State *state)
 {
@@ -197,11 +206,22 @@ static int lua_base_through_c(State *state)
     return 1;
 }
 
+/* Copies a string into a block that Lua has to give back. */
+static int lua_base_external(State *state)
+{
+    size_t size;
+    const char *text = lua_tolstring(state, 1, &size);
+    char *copy;
+    UNREFUSED(copy = lua_memory(NULL, NULL, 0, size + 1));
+    lua_pushexternalstring(state, memcpy(copy, text, size + 1), size, lua_memory, NULL);
+    return 1;
+}
+
 static void lua_open_base(State *state);
 
 static int lua_base_reset(State *state)
 {
-    lua_resetthread((State *)lua_topointer(state, 1), state);
+    lua_closethread((State *)lua_topointer(state, 1), state);
     return 0;
 }
 
@@ -236,7 +256,7 @@ static int lua_base_another_state(State *outer)
 {
     for (int is_generational = 0; is_generational < 2; is_generational++) {
         size_t in_use = blocks.in_use;
-        State *state = lua_newstate(lua_memory, NULL);
+        State *state = lua_newstate(lua_memory, NULL, 0);
         if (state) {
             if (is_generational)
                 lua_gc(state, LUA_GCGEN, 0, 0);
@@ -259,14 +279,15 @@ static void lua_open_base(State *state)
         {"xpcall", lua_base_xpcall}, {"create", lua_base_create}, {"resume", lua_base_resume},
         {"hooked", lua_base_hooked}, {"through_c", lua_base_through_c}, {"another_state", lua_base_another_state},
         {"reset", lua_base_reset}, {"refused", lua_base_refused}, {"step_at_limit", lua_base_step_at_limit},
-        {"check", lua_base_check},
+        {"external", lua_is_55 ? lua_base_external : NULL}, {"check", lua_base_check},
     };
     int is_open = lua_getglobal(state, "check") != LUA_TNIL;
     lua_pop(state, 1);
-    for (size_t index = 0; !is_open && index < sizeof all / sizeof *all; index++) {
-        lua_pushcclosure(state, all[index].function, 0);
-        lua_setglobal(state, all[index].name);
-    }
+    for (size_t index = 0; !is_open && index < sizeof all / sizeof *all; index++)
+        if (all[index].function) {
+            lua_pushcclosure(state, all[index].function, 0);
+            lua_setglobal(state, all[index].name);
+        }
 }
 
 /* A trace tends to take one detour many times, so the latest stays compiled. */
@@ -286,7 +307,7 @@ static void lua_push_detour(State *state, int number)
 static void lua_take_detour(State *state, int number, int is_in_coroutine)
 {
     int value = lua_gettop(state), is_nil = lua_type(state, value) == LUA_TNIL;
-    UNREFUSED(lua_push_detour(state, number % DETOURS));
+    UNREFUSED(lua_push_detour(state, number % (DETOURS - DETOURS_OF_55 * !lua_is_55)));
     is_nil ? lua_pushboolean(state, 1) : lua_pushvalue(state, value);
     is_in_coroutine ? (void)lua_start(state, 1) : lua_call(state, 1, 1);
     /* A detour that catches errors may have lost its value to one. */

@@ -145,7 +145,7 @@ static void lua_store_by_coroutine(State *state, State *coroutine, int slot, int
     if (way == LIVES_ON)
         lua_set_companion(state);
     else if (way == IS_RESET)
-        lua_resetthread(coroutine, state);
+        lua_closethread(coroutine, state);
 }
 
 static void lua_store_in_closure(State *state, const struct header *header, int slot, int way)

@@ -1,4 +1,4 @@
-/* The functions and constants of Lua 5.4 that the adapter uses. None is from the standard libraries. */
+/* The functions and constants of Lua 5.4 and 5.5 that the adapter uses. None is from the standard libraries. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,7 +12,7 @@ typedef int (*lua_CFunction)(State *);
 typedef struct { void *words[64]; } Debug;
 
 #define LUA_FUNCTIONS(X) \
-    X(State *, lua_newstate, (void *(*)(void *, void *, size_t, size_t), void *)) \
+    X(State *, lua_newstate, (void *(*)(void *, void *, size_t, size_t), void *, unsigned)) /* 5.5 takes a seed */ \
     X(void, lua_close, (State *)) \
     X(void *, lua_newuserdatauv, (State *, size_t, int)) \
     X(double, lua_version, (State *)) \
@@ -67,7 +67,6 @@ typedef struct { void *words[64]; } Debug;
     X(void, lua_sethook, (State *, void (*)(State *, Debug *), int, int)) \
     X(State *, lua_newthread, (State *)) \
     X(int, lua_resume, (State *, State *, int, int *)) \
-    X(int, lua_resetthread, (State *, State *)) /* only 5.4.5 reads the second argument */ \
     X(int, lua_yieldk, (State *, int, intptr_t, void *)) \
     X(void, lua_callk, (State *, int, int, intptr_t, void *)) \
     X(int, lua_pcallk, (State *, int, int, int, intptr_t, void *)) \
@@ -75,13 +74,21 @@ typedef struct { void *words[64]; } Debug;
     X(int, lua_load, (State *, const char *(*)(State *, void *, size_t *), void *, const char *, const char *)) \
     X(int, lua_dump, (State *, int (*)(State *, const void *, size_t, void *), void *, int))
 LUA_FUNCTIONS(LMA_DECLARE)
+#define LUA_55_FUNCTIONS(X) \
+    X(int, lua_closethread, (State *, State *)) \
+    X(const char *, lua_pushexternalstring, (State *, const char *, size_t, void *(*)(void *, void *, size_t, size_t), void *))
+LUA_55_FUNCTIONS(LMA_DECLARE)
+static int lua_is_55;
 
 /* From lua.h. */
 enum { LUA_TNIL, LUA_TBOOLEAN, LUA_TLIGHTUSERDATA, LUA_TNUMBER, LUA_TSTRING, LUA_TTABLE, LUA_TFUNCTION };
 enum { LUA_TUSERDATA = 7, LUA_TTHREAD };
-enum { LUA_GCSTOP, LUA_GCRESTART, LUA_GCCOLLECT, LUA_GCSTEP = 5, LUA_GCGEN = 10, LUA_GCINC };
+enum { LUA_GCSTOP, LUA_GCRESTART, LUA_GCCOLLECT, LUA_GCSTEP = 5, LUA_GCPARAM = 9 };
+enum { LUA_GCPMINORMUL, LUA_GCPMAJORMINOR, LUA_GCPMINORMAJOR, LUA_GCPPAUSE, LUA_GCPSTEPMUL, LUA_GCPSTEPSIZE };
 enum { LUA_MULTRET = -1, LUA_OK, LUA_YIELD };
-enum { LUA_REGISTRYINDEX = -1001000 };
+#define LUA_GCGEN (lua_is_55 ? 7 : 10)
+#define LUA_GCINC (LUA_GCGEN + 1)
+#define LUA_REGISTRYINDEX (lua_is_55 ? -(0x7fffffff / 2 + 1000) : -1001000)
 #define lua_call(state, arguments, results) lua_callk(state, arguments, results, 0, NULL)
 #define lua_pcall(state, arguments, results) lua_pcallk(state, arguments, results, 0, 0, NULL)
 #define lua_pop(state, count) lua_settop(state, -(count) - 1)
@@ -91,6 +98,12 @@ enum { LUA_REGISTRYINDEX = -1001000 };
 const char *lma_lua_link(lma_find find, void *library)
 {
     LUA_FUNCTIONS(LMA_LINK)
-    /* Lua 5.5 has functions of the same names, with other arguments and constants. */
-    return lua_version(NULL) == 504 ? NULL : "the interface of Lua 5.4";
+    if ((lua_is_55 = lua_version(NULL) == 505)) {
+        LUA_55_FUNCTIONS(LMA_LINK)
+        return NULL;
+    }
+    /* Of this older form, only 5.4.5 reads the second argument. */
+    *(void **)&lua_closethread = find(library, "lua_resetthread");
+    /* Each version has functions of the same names, with other arguments and constants. */
+    return lua_version(NULL) == 504 && lua_closethread ? NULL : "the interface of Lua 5.4 or 5.5";
 }

@@ -1,4 +1,4 @@
-/* Lua 5.4 as a collector port, through its public interface alone.
+/* Lua 5.4 or 5.5 as a collector port, through its public interface alone.
  *
  * The collector is stopped, so that it works only when the trace says so. A reference is an index into a table that is
  * emptied before each allocation and each step. */
@@ -73,6 +73,28 @@ static int lua_protect(lua_CFunction function)
     return has_failed ? LMA_ENOMEM : LMA_OK;
 }
 
+static void lua_set_parameter(int parameter, int value)
+{
+    if (lua_is_55 && value > 0)
+        lua_gc(lua.state, LUA_GCPARAM, parameter, value);
+}
+
+/* Lua 5.4 takes its parameters along with the mode, and 5.5 one at a time. */
+static void lua_enter_mode(int is_generational)
+{
+    const int *given = lua.parameters;
+    lua_set_parameter(LUA_GCPMINORMUL, given[MINOR_MULTIPLIER]);
+    lua_set_parameter(LUA_GCPMINORMAJOR, given[MAJOR_MULTIPLIER]);
+    lua_set_parameter(LUA_GCPMAJORMINOR, given[MAJOR_MULTIPLIER] % 97);
+    lua_set_parameter(LUA_GCPPAUSE, given[PAUSE]);
+    lua_set_parameter(LUA_GCPSTEPMUL, given[STEP_MULTIPLIER]);
+    lua_set_parameter(LUA_GCPSTEPSIZE, given[STEP_SIZE] ? (int)sizeof(void *) << (given[STEP_SIZE] - 1) : 0);
+    if ((lua_is_generational = is_generational))
+        lua_gc(lua.state, LUA_GCGEN, given[MINOR_MULTIPLIER], given[MAJOR_MULTIPLIER]), lua.is_in_cycle = 0;
+    else
+        lua_gc(lua.state, LUA_GCINC, given[PAUSE], given[STEP_MULTIPLIER], given[STEP_SIZE]);
+}
+
 static void lua_open_runtime(const struct lma_runtime_host *host)
 {
     blocks.runtime = host;
@@ -81,12 +103,16 @@ static void lua_open_runtime(const struct lma_runtime_host *host)
 static int lua_open_port(const struct lma_host *host)
 {
     blocks.host = host;
-    if (!(lua.state = lua_newstate(lua_memory, NULL)))
+    if (!(lua.state = lua_newstate(lua_memory, NULL, 0)))
         return LMA_ENOMEM;
-    blocks.thread_offset = (size_t)((char *)lua.state - (char *)blocks.newest_thread);
     lua_gc(lua.state, LUA_GCSTOP);
+    /* In 5.5, the main thread lies further inside its block than a coroutine does. */
+    char *thread = (char *)(lua_is_55 ? lua_newthread(lua.state) : lua.state);
+    blocks.thread_offset = (size_t)(thread - (char *)blocks.newest_thread);
+    lua_settop(lua.state, 0);
     /* The smallest step: one object, or one change of phase. */
-    lua_gc(lua.state, LUA_GCINC, 0, 0, 1);
+    lua.parameters[STEP_SIZE] = 1;
+    lua_enter_mode(0);
     lua_checkstack(lua.state, 2 * MOST_VALUES);
     for (int table = 0; table < 3; table++)
         lua_createtable(lua.state, 0, 0);
@@ -238,15 +264,6 @@ static int lua_set_finalizer(lma_ref object, uint32_t root)
     return lua_can_have_metatable(&lua.wanted) ? lua_protect(lua_protected_change) : LMA_EINVAL;
 }
 
-static void lua_enter_mode(int is_generational)
-{
-    const int *given = lua.parameters;
-    if ((lua_is_generational = is_generational))
-        lua_gc(lua.state, LUA_GCGEN, given[MINOR_MULTIPLIER], given[MAJOR_MULTIPLIER]), lua.is_in_cycle = 0;
-    else
-        lua_gc(lua.state, LUA_GCINC, given[PAUSE], given[STEP_MULTIPLIER], given[STEP_SIZE]);
-}
-
 /* An eager collector starts a cycle as soon as it can, and its eagerness is its speed. */
 static void lua_tune(uint8_t parameter, uint8_t value)
 {
@@ -276,15 +293,15 @@ static void lua_collect(int work, uint32_t steps)
         if (!lua_is_generational)
             lua_enter_mode(1);
         else /* The steps are kilobytes of debt, with which it may choose a major collection. */
-            lua_gc(state, LUA_GCSTEP, (int)(steps & 0xffff));
+            lua_gc(state, LUA_GCSTEP, (size_t)(steps & 0xffff) << (lua_is_55 ? 10 : 0));
     } else if (work == LMA_FINISH) {
         while (lua.is_in_cycle && !lua_is_generational)
-            lua.is_in_cycle = !lua_gc(state, LUA_GCSTEP, 0);
+            lua.is_in_cycle = !lua_gc(state, LUA_GCSTEP, (size_t)0);
     } else {
         if (lua_is_generational)
             lua_enter_mode(0);
         for (steps = work == LMA_START ? !lua.is_in_cycle : steps; steps > 0; steps--)
-            if (!(lua.is_in_cycle = !lua_gc(state, LUA_GCSTEP, 0)))
+            if (!(lua.is_in_cycle = !lua_gc(state, LUA_GCSTEP, (size_t)0)))
                 break;
     }
     blocks.may_refuse = 0;
