@@ -199,3 +199,19 @@ fn a_search_finds_a_record_that_leaks_with_each_heap() {
     assert_eq!(finding["signature"], "leak:records", "{finding:#}");
     assert_eq!(["leaks_heaps", ""].map(|defect| lab.reproduce(&finding["reproducer"], defect)), [1, 0]);
 }
+
+#[test]
+fn a_map_of_ever_new_addresses_is_no_leak_and_hides_none() {
+    for (defect, status) in [("", "PASS"), ("keeps_pages", "FAIL")] {
+        let lab = Lab::new();
+        lab.manifest(
+            "it.toml",
+            "wandering.c",
+            defect,
+            "prefix = 'far_'\ncontract = { threads = false, cache_bytes = 4194304 }",
+        );
+        lab.trace("it.txt", "snapshot; alloc o1 size=300; free o1; snapshot");
+        let verdict = lab.run("replay it.txt -a it.toml --json").json();
+        assert_eq!(verdict["status"], status, "{verdict:#}");
+    }
+}

@@ -46,7 +46,7 @@ pub struct Check {
     pub concurrency: Concurrency,
     /// Each step's outcome is written to shared memory.
     pub is_observed: bool,
-    /// Where faults can be injected.
+    /// Those that a worker may replace, as to inject faults.
     pub imports: Vec<Import>,
 }
 
@@ -104,6 +104,8 @@ pub struct Tally {
     pub peak_bytes: u64,
     /// Since the first snapshot: how often a cycle got an address that it had not had before.
     pub novel_addresses: u64,
+    /// How much memory the candidate's own map of all those addresses may take.
+    pub address_map_bytes: u64,
     /// Blocks and heaps that the trace is done with, and that none of the candidate's functions could free.
     pub abandoned: u64,
     /// In a timed replay: how long the threads have spent on their steps, added up.

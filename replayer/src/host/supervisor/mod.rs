@@ -1,5 +1,6 @@
 //! Starts workers, limits their time and memory, and never depends on their health.
 
+mod affinity;
 mod crash_report;
 mod memory;
 mod reports;
@@ -16,7 +17,7 @@ use rustix::process::{self, Pid, Signal};
 
 use crate::host::locations::Locations;
 use crate::host::observe::Turn;
-use crate::protocol::batch::{Action, Batch, Detail};
+use crate::protocol::batch::{Action, Batch, Detail, Role};
 use crate::protocol::message::{Job, Mode, Order, Report, Tally};
 use crate::protocol::shared::Outcome;
 use crate::{Access, Candidate, Census, Finding, Observation, Observed, Options, Status};
@@ -30,6 +31,7 @@ pub use symbols::{past_reporting, source_name};
 
 /// How often a busy worker is looked at.
 const TICK: Duration = Duration::from_millis(20);
+const SMALL_BATCH_STEPS: usize = 1000;
 
 /// Why a job ended early.
 #[derive(Debug)]
@@ -106,6 +108,7 @@ pub struct Supervisor {
 impl Supervisor {
     /// Its workers have this candidate's environment.
     pub fn new(candidate: &Candidate) -> io::Result<Self> {
+        affinity::part();
         let spawner = Spawner::start(candidate)?;
         let locations = match candidate.built_as {
             Variant::Scheduled => Locations::load(&candidate.library, spawner.shared())?,
@@ -158,7 +161,14 @@ impl Supervisor {
     /// Sets the worker going on `self.batch`. The batch before it has been waited for.
     pub fn execute(&mut self, is_last: bool) -> io::Result<()> {
         self.is_executing = true;
-        self.spawner.send(&Order::Execute { posted: self.spawner.shared().post(&self.batch, self.is_timed), is_last })
+        let posted = self.spawner.shared().post(&self.batch, self.is_timed);
+        // A thread that the worker started meanwhile would stay on that processor.
+        let is_small = !is_last && self.options.resets && posted.steps < SMALL_BATCH_STEPS;
+        match self.pid.filter(|_| is_small && self.batch.runs.iter().all(|run| run.role == Role::Main)) {
+            Some(worker) => affinity::stay_with(worker),
+            None => affinity::part(),
+        }
+        self.spawner.send(&Order::Execute { posted, is_last })
     }
 
     /// Waits until the batch is done.
@@ -219,6 +229,7 @@ impl Supervisor {
 
     /// Ends the worker and all that it started, and waits until it is gone. One that has been reset is kept.
     pub fn end(&mut self) -> io::Result<()> {
+        affinity::part();
         while self.is_running && !self.is_idle {
             if let Some(pid) = self.pid {
                 process::kill_process(pid, Signal::KILL)?;
@@ -256,7 +267,8 @@ impl Supervisor {
 
     /// What the candidate's heap takes, give or take a constant.
     pub fn heap_bytes(&mut self) -> Result<u64, Stop> {
-        self.process().and_then(|worker| self.meter.read(&worker)).ok_or_else(|| self.unreadable())
+        let bytes = self.process().and_then(|worker| self.meter.read(&worker)).ok_or_else(|| self.unreadable())?;
+        Ok(bytes.saturating_sub(self.tally.address_map_bytes))
     }
 
     /// Whether the candidate has used more ranges of addresses than the model can follow much longer.

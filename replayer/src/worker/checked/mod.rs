@@ -130,6 +130,7 @@ impl Executor for Checker {
             unexplained_null: self.seen.unexplained_null.get().copied(),
             peak_bytes: peak_resident_bytes().saturating_sub(self.resident_at_start),
             novel_addresses: self.seen.novelty.get().map_or(0, Novelty::count),
+            address_map_bytes: self.seen.novelty.get().map_or(0, Novelty::map_bytes),
             abandoned: self.described.abandoned.load(Relaxed),
             ..Tally::default()
         }
