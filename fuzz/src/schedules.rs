@@ -6,7 +6,7 @@ use fastrand::Rng;
 use lma_replayer::{Exploration, Observed};
 use lmatrace::{Concurrency, Trace};
 
-use crate::aim::{StaleReads, Targets, Tries};
+use crate::aim::{Leads, StaleReads, Targets, Tries};
 use crate::feedback::Counters;
 use crate::runner::Runner;
 
@@ -14,6 +14,8 @@ use crate::runner::Runner;
 const LOGGED_EVENTS: usize = 300;
 const LEAST_AIMED: u32 = 4;
 const MOST_AIMED: u32 = 12;
+/// For each trace, so many runs go to the contests of earlier ones.
+const FOLLOWED_LEADS: u32 = 4;
 /// On an allocator whose calls are long, the schedules of one trace could take the whole search.
 const AIMING_TIME: Duration = Duration::from_millis(400);
 
@@ -28,6 +30,7 @@ pub fn first_exploration(trace: &Trace, rng: &mut Rng) -> Option<Exploration> {
 
 pub struct Schedules {
     tries: Tries,
+    leads: Leads,
     stale_reads: Option<StaleReads>,
     has_remote_frees: bool,
 }
@@ -38,7 +41,8 @@ fn fails(runner: &mut Runner, trace: &Trace, exploration: Option<Exploration>) -
 
 impl Schedules {
     pub fn new(has_weak_memory: bool, has_remote_frees: bool) -> Self {
-        Self { tries: Tries::default(), stale_reads: has_weak_memory.then(StaleReads::default), has_remote_frees }
+        let (tries, leads) = Default::default();
+        Self { tries, leads, stale_reads: has_weak_memory.then(StaleReads::default), has_remote_frees }
     }
 
     /// `logged` is a run of the trace that has passed, and `counters` are those of that run.
@@ -59,13 +63,21 @@ impl Schedules {
             }
         }
         self.aim(runner, trace, &targets, rng)?;
+        for _ in 0..FOLLOWED_LEADS {
+            let Some((mut contest, depth)) = self.leads.next(self.has_remote_frees, rng) else { break };
+            contest.header.env.clone_from(&trace.header.env);
+            let run = runner.run(0, &contest, Some(Exploration::LogAfterPreemption))?;
+            run.verdict.finding.is_none().then(|| self.leads.note(contest, &run.accesses, depth));
+        }
 
         let Some(mut earlier) = rng.bool().then(|| self.tries.neglected(rng)).flatten() else { return Ok(()) };
         // Its own options would need another process.
         earlier.header.env.clone_from(&trace.header.env);
         let logged = runner.run(0, &earlier, Some(Exploration::LogAccesses))?;
         if logged.verdict.finding.is_none() {
-            self.aim(runner, &earlier, &Targets::new(&earlier, &logged.accesses), rng)?;
+            let targets = Targets::new(&earlier, &logged.accesses);
+            self.tries.remember(&targets, rng);
+            self.aim(runner, &earlier, &targets, rng)?;
         }
         Ok(())
     }
@@ -88,6 +100,7 @@ impl Schedules {
                     return Ok(());
                 }
             }
+            self.leads.note(aimed, &run.accesses, 0);
         }
         // For one trace in three, some reads that lack an ordering see an old value.
         if let Some(tried) = self.stale_reads.as_mut().filter(|_| rng.u8(..3) == 0) {

@@ -4,6 +4,7 @@
 //! Stopping at random points would favour the first instructions of a call, and those in hot loops. Here, instructions
 //! that are equally likely to race get the same number of preemptions over the whole search.
 
+mod leads;
 mod rival;
 mod stale;
 mod stops;
@@ -17,8 +18,12 @@ use lma_replayer::Access;
 use lmatrace::{At, Op, Point, Trace};
 
 use crate::generate::magnitude;
+pub use leads::Leads;
 pub use stale::StaleReads;
 use stops::{others, with_probes, with_stops};
+
+/// Below this, starting the threads takes most of a run's time.
+const SHORT_EVENTS: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Site {
@@ -36,8 +41,9 @@ pub struct Tries {
     /// For each instruction that writes, the number of runs in which no lock or atomic ordered its write before another
     /// thread's access.
     unordered_runs: HashMap<u32, u32>,
-    /// A trace that reaches each instruction. Without it, one on a rare path would get hardly any tries.
-    reaching: HashMap<Site, Rc<Trace>>,
+    /// Traces that reach each instruction: a recent one, and the shortest. Without them, one on a rare path would get hardly
+    /// any tries.
+    reaching: HashMap<Site, [Rc<Trace>; 2]>,
 }
 
 /// The accesses of one trace at which a preemption may expose a race.
@@ -292,23 +298,35 @@ impl Tries {
         chosen.into_iter().map(stop).collect()
     }
 
-    /// Keeps the trace for the sites that it reaches first or sooner, and for a few others.
+    /// Keeps the trace for the sites that it reaches first or with fewer events, and for a few others.
     pub fn remember(&mut self, targets: &Targets<'_>, rng: &mut Rng) {
         let trace = Rc::new(targets.trace.clone());
         for (site, _) in &targets.by_site {
-            let kept = self.reaching.entry(*site).or_insert_with(|| trace.clone());
-            if rng.usize(..8 * trace.events.len()) < kept.events.len() {
-                *kept = trace.clone();
+            let [recent, shortest] = self.reaching.entry(*site).or_insert_with(|| [trace.clone(), trace.clone()]);
+            if rng.usize(..8 * trace.events.len()) < recent.events.len() {
+                *recent = trace.clone();
+            }
+            if trace.events.len() < shortest.events.len() {
+                *shortest = trace.clone();
             }
         }
     }
 
-    /// A trace that reaches a site that has been tried least.
+    /// A trace that reaches a site that has been tried least. Some lack a stretch, since a shorter one takes more tries in
+    /// the same time.
     pub fn neglected(&mut self, rng: &mut Rng) -> Option<Trace> {
-        let (&site, trace) = self.reaching.iter().min_by_key(|&(&site, _)| self.spent(site) * rng.u64(32..=64))?;
+        let (&site, traces) = self.reaching.iter().min_by_key(|&(&site, _)| self.spent(site) * rng.u64(32..=64))?;
         // It counts as a try, since another run may not reach the site.
         *self.aims.entry(site).or_default() += 1;
-        Some(Trace::clone(trace))
+        let mut trace = Trace::clone(&traces[usize::from(rng.u8(..3) > 0)]);
+        let length = trace.events.len();
+        if length > SHORT_EVENTS && rng.bool() {
+            let cut = rng.usize(1..length / 2);
+            let start = rng.usize(1..length + cut).saturating_sub(cut / 2).clamp(1, length - cut);
+            trace.events.drain(start..start + cut);
+            trace.repair();
+        }
+        Some(trace)
     }
 
     /// What the site will have cost after one more try.

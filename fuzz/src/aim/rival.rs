@@ -4,12 +4,16 @@
 //! it. So the second call is made up, and not taken from the trace.
 
 use fastrand::Rng;
-use lmatrace::{At, DESTRUCTOR_ROUNDS, Event, Location, ObjectId, Op, ThreadId, Trace};
+use foldhash::HashMap;
+use lmatrace::{At, DESTRUCTOR_ROUNDS, Event, Header, Location, ObjectId, Op, ThreadId, Trace};
 
 use super::stops::{probe_count, size_at};
 use crate::generate::{magnitude, weighted};
 
 const MOST_CALLS: u64 = 12;
+/// The blocks of one size mostly lie in pages of so many bytes, and a contest makes at most so many to fill one.
+const PAGE_BYTES: u64 = 64 << 10;
+const MOST_FILLING: u64 = 70;
 /// Of the rest of the trace. Damage mostly shows soon, or not at all.
 const LATER_EVENTS: u64 = 120;
 
@@ -19,6 +23,8 @@ enum Deed {
     Free,
     Exit,
     Maintain,
+    /// Has the page that the stopped call is about given up, and used again.
+    Recycle,
 }
 
 /// Whether any thread may allocate, and free what the contract lets it, at any point of the trace.
@@ -31,27 +37,199 @@ pub fn is_possible(trace: &Trace) -> bool {
     })
 }
 
-/// The state of a trace after one of its events.
-#[derive(Default)]
-struct Moment {
-    running: Vec<ThreadId>,
-    /// Those that `free` may take, with their sizes and owners.
-    blocks: Vec<(ObjectId, u64, ThreadId)>,
+const DEEDS: [(u32, Deed); 5] =
+    [(4, Deed::Allocate), (3, Deed::Free), (1, Deed::Exit), (1, Deed::Maintain), (4, Deed::Recycle)];
+
+#[derive(Clone, Copy)]
+struct Block {
+    object: ObjectId,
+    size: u64,
+    owner: ThreadId,
 }
 
-impl Moment {
-    fn after(events: &[Event]) -> Self {
-        let mut moment = Self::default();
-        for &Event { thread, op, .. } in events {
-            moment.running.retain(|&other| other != thread);
-            moment.running.extend((op != Op::Detach).then_some(thread));
-            if let Some(object) = op.object().filter(|_| op.is_call()) {
-                moment.blocks.retain(|block| block.0 != object);
-                let size = op.size().filter(|_| !matches!(op, Op::Call(_)) && !op.failed());
-                moment.blocks.extend(size.map(|size| (object, size, thread)));
+/// A trace that is being extended around a stopped call, and its state so far.
+struct Contest<'a> {
+    events: Vec<Event>,
+    call: Event,
+    /// The size that the call is about.
+    size: u64,
+    has_remote_frees: bool,
+    running: Vec<ThreadId>,
+    /// Those that `free` may take.
+    blocks: Vec<Block>,
+    /// The new thread that takes the place of each one that has been made to exit.
+    heirs: HashMap<ThreadId, ThreadId>,
+    latest_thread: ThreadId,
+    latest_object: ObjectId,
+    rng: &'a mut Rng,
+}
+
+impl Contest<'_> {
+    fn push(&mut self, event @ Event { thread, op, .. }: Event) {
+        self.running.retain(|&other| other != thread);
+        self.running.extend((op != Op::Detach).then_some(thread));
+        if let Some(object) = op.object().filter(|_| op.is_call()) {
+            self.blocks.retain(|block| block.object != object);
+            let size = op.size().filter(|_| !matches!(op, Op::Call(_)) && !op.failed());
+            self.blocks.extend(size.map(|size| Block { object, size, owner: thread }));
+        }
+        self.events.push(event);
+    }
+
+    fn new_thread(&mut self) -> ThreadId {
+        self.latest_thread += 1;
+        self.latest_thread
+    }
+
+    fn heir(&self, thread: ThreadId) -> ThreadId {
+        self.heirs.get(&thread).map_or(thread, |&heir| self.heir(heir))
+    }
+
+    /// One like the stopped call.
+    fn request(&mut self) -> Op {
+        let mut op =
+            if self.call.op.creates() && !self.call.op.failed() { self.call.op } else { Op::malloc(0, self.size) };
+        self.latest_object += 1;
+        *op.object_mut().expect("it creates one") = self.latest_object;
+        op
+    }
+
+    fn allocate(&mut self, threads: impl Iterator<Item = ThreadId>) {
+        for thread in threads {
+            let request = self.request();
+            self.push(Event::new(thread, request));
+        }
+    }
+
+    /// Memory that has gone back to the shared heap is reused for other sizes too.
+    fn allocate_other_size(&mut self, thread: ThreadId) {
+        let size = match self.rng.u8(..3) {
+            0 => magnitude(self.rng.f64().sqrt(), self.size),
+            _ => self.rng.u64(self.size / 2..=self.size),
+        };
+        for _ in 0..self.rng.u8(1..=2) {
+            self.latest_object += 1;
+            self.push(Event::new(thread, Op::malloc(self.latest_object, size)));
+        }
+    }
+
+    fn may_free(&self, thread: ThreadId, block: &Block) -> bool {
+        self.has_remote_frees || block.owner == thread
+    }
+
+    fn free_neighbours(&mut self, thread: ThreadId, count: usize) {
+        let (own, mut blocks) = (self.call.op.object(), self.blocks.clone());
+        blocks.retain(|block| Some(block.object) != own && self.may_free(thread, block));
+        // Blocks of one size that were allocated at about the same time share a page.
+        let distance = |block: &Block| own.map_or(0, |own| own.abs_diff(block.object));
+        blocks.sort_by_cached_key(|block| (block.size != self.size, distance(block) * self.rng.u64(1..4)));
+        blocks.iter().take(count).for_each(|block| self.push(Event::new(thread, Op::free(block.object))));
+    }
+
+    fn act(&mut self, thread: ThreadId, deed: Deed, is_first: bool) {
+        let count = magnitude(self.rng.f64().powi(if is_first { 2 } else { 1 }), MOST_CALLS) as usize;
+        match deed {
+            Deed::Recycle => self.recycle(thread),
+            Deed::Allocate if self.rng.u8(..if is_first { 6 } else { 3 }) == 0 => self.allocate_other_size(thread),
+            Deed::Allocate => self.allocate(std::iter::repeat_n(thread, count)),
+            Deed::Free => self.free_neighbours(thread, count),
+            Deed::Exit if thread != self.events[0].thread => {
+                self.allocate((!self.running.contains(&thread)).then_some(thread).into_iter());
+                self.push(Event::new(thread, Op::Detach));
+                self.retire(thread);
+            }
+            Deed::Exit | Deed::Maintain => self.push(Event::new(thread, Op::Maintain)),
+        }
+    }
+
+    fn recycle(&mut self, thread: ThreadId) {
+        // An allocator keeps the page that it is allocating from.
+        let filling = (PAGE_BYTES / self.size.max(1) + 2).min(MOST_FILLING) as usize;
+        self.rng.bool().then(|| self.allocate(std::iter::repeat_n(thread, filling)));
+        self.free_neighbours(thread, 3 * MOST_FILLING as usize);
+        (self.rng.u8(..3) == 0).then(|| self.act(thread, Deed::Maintain, false));
+        match self.rng.bool() {
+            true => self.allocate(std::iter::repeat_n(thread, 2 * filling)),
+            false => self.allocate_other_size(thread),
+        }
+        (self.rng.u8(..3) == 0).then(|| self.act(thread, Deed::Exit, false));
+    }
+
+    fn retire(&mut self, thread: ThreadId) {
+        let heir = self.new_thread();
+        self.heirs.insert(thread, heir);
+    }
+
+    /// `owner` is that of the block that the stopped call is about.
+    fn choose_rival(&mut self, deed: Deed, owner: Option<ThreadId>) -> ThreadId {
+        let may_act =
+            |&thread: &ThreadId| thread != self.call.thread && (deed != Deed::Exit || thread != self.events[0].thread);
+        let others: Vec<_> = self.running.iter().copied().filter(may_act).collect();
+        let owner = owner.filter(|owner| others.contains(owner) && self.rng.bool());
+        let chosen = owner.or(self.rng.choice(others).filter(|_| deed == Deed::Exit || self.rng.u8(..4) > 0));
+        chosen.unwrap_or_else(|| self.new_thread())
+    }
+
+    /// Damage to what an allocator knows of a block shows when that is freed, most of all by a thread with nothing cached.
+    fn free_some(&mut self, threads: &[ThreadId]) {
+        let (mut thread, odds, is_mixed) =
+            (threads[self.rng.usize(..threads.len())], self.rng.u8(1..=3), self.rng.u8(..3) > 0);
+        for block in self.blocks.clone().into_iter().rev().take(LATER_EVENTS as usize) {
+            // A page then gets frees both from its owner and from others.
+            if is_mixed && self.rng.bool() {
+                thread = threads[self.rng.usize(..threads.len())];
+            }
+            if self.may_free(thread, &block) && self.rng.u8(..odds) == 0 {
+                self.push(Event::new(thread, Op::free(block.object)));
             }
         }
-        moment
+    }
+}
+
+impl<'a> Contest<'a> {
+    /// Takes no event yet.
+    fn new(trace: &Trace, position: usize, has_remote_frees: bool, rng: &'a mut Rng) -> Option<Self> {
+        let (call, size) = (trace.events[position], size_at(trace, position)?);
+        let (events, running, blocks, heirs) = Default::default();
+        let latest_thread = trace.events.iter().map(|event| event.thread).max()?;
+        let latest_object = trace.ops().filter_map(|op| op.object()).max().unwrap_or(0);
+        Some(Self { events, call, size, has_remote_frees, running, blocks, heirs, latest_thread, latest_object, rng })
+    }
+
+    /// What the stopped call has in hand may have to be given up, and then be used again.
+    fn act_further(&mut self, rival: ThreadId, count: u8) {
+        for _ in 0..count {
+            let deed = weighted(self.rng.u8(..), &DEEDS);
+            let thread = if self.rng.u8(..4) == 0 { self.choose_rival(deed, None) } else { self.heir(rival) };
+            self.act(thread, deed, false);
+        }
+    }
+
+    /// Adds calls that make damage show, after the stopped one has gone on. They may be the `rest` of its trace.
+    fn conclude(mut self, header: &Header, rival: ThreadId, rest: &[Event]) -> Trace {
+        let leaves_blocks = !self.heirs.is_empty() && !self.has_remote_frees;
+        (self.call.op == Op::Detach).then(|| self.retire(self.call.thread));
+        // These make a damaged free list hand out a bad block. New threads take over what the exited ones have left.
+        let threads = [self.heir(self.call.thread), self.heir(rival), self.new_thread()];
+        let probing = threads.into_iter().take(if self.heirs.is_empty() { 2 } else { 3 }).cycle();
+        let count = probe_count(self.size, self.rng);
+        let frees = rest.is_empty() || leaves_blocks || self.rng.bool();
+        if !frees || self.rng.bool() {
+            self.allocate(probing.clone().take(count));
+        }
+        if frees {
+            for _ in 0..self.rng.u8(1..=3) {
+                self.free_some(&threads);
+                self.allocate(probing.clone().take(count.clamp(16, 48)));
+            }
+        } else {
+            for &event in rest.iter().take(magnitude(self.rng.f64().sqrt(), LATER_EVENTS) as usize) {
+                self.events.push(Event { thread: self.heir(event.thread), ..event });
+            }
+        }
+        let mut contested = Trace { header: header.clone(), events: self.events };
+        contested.repair();
+        contested
     }
 }
 
@@ -64,65 +242,54 @@ pub fn with_rival(
     has_remote_frees: bool,
     rng: &mut Rng,
 ) -> Option<Trace> {
-    let (call, main, size) = (trace.events[position], trace.events[0].thread, size_at(trace, position)?);
-    let Moment { mut running, mut blocks } = Moment::after(&trace.events[..=position]);
+    let mut contest = Contest::new(trace, position, has_remote_frees, rng)?;
+    let (call, stop) = (contest.call, |thread, at| Event::new(thread, Op::Preempt { at: At::Location(at), events: 0 }));
+    trace.events[..position].iter().for_each(|&event| contest.push(event));
+    let owner = contest.blocks.iter().find(|block| Some(block.object) == call.op.object()).map(|block| block.owner);
+    [stop(call.thread, here), call].into_iter().for_each(|event| contest.push(event));
+
     let own_deed = match call.op {
         Op::Detach => Deed::Exit,
         Op::Maintain => Deed::Maintain,
         op if op.frees() => Deed::Free,
         _ => Deed::Allocate,
     };
-    let deeds = [(8, own_deed), (4, Deed::Allocate), (2, Deed::Free), (1, Deed::Exit), (1, Deed::Maintain)];
-    let deed = weighted(rng.u8(..), &deeds);
-    let new_thread = trace.events.iter().map(|event| event.thread).max()? + 1;
-    running.retain(|&thread| thread != call.thread && (deed != Deed::Exit || thread != main));
-    let rival = rng.choice(running).filter(|_| deed == Deed::Exit || rng.u8(..4) > 0).unwrap_or(new_thread);
-
-    let mut objects = trace.ops().filter_map(|op| op.object()).max().unwrap_or(0) + 1..;
-    let mut request = || {
-        let mut op = if call.op.creates() && !call.op.failed() { call.op } else { Op::malloc(0, size) };
-        *op.object_mut().expect("it creates one") = objects.next().expect("they never end");
-        op
-    };
-    let count = magnitude(rng.f64().powi(2), MOST_CALLS) as usize;
-    let ops: Vec<_> = match deed {
-        Deed::Allocate => std::iter::repeat_with(&mut request).take(count).collect(),
-        Deed::Free => {
-            blocks.retain(|block| Some(block.0) != call.op.object() && (has_remote_frees || block.2 == rival));
-            // Blocks of one size that were allocated at about the same time share a page.
-            let distance = |object: ObjectId| call.op.object().map_or(0, |own| own.abs_diff(object));
-            blocks.sort_by_cached_key(|block| (block.1 != size, distance(block.0) * rng.u64(1..4)));
-            blocks.iter().take(count).map(|block| Op::free(block.0)).collect()
-        }
-        Deed::Exit if rival == new_thread => vec![request(), Op::Detach],
-        Deed::Exit => vec![Op::Detach],
-        Deed::Maintain => vec![Op::Maintain],
-    };
-    let (&last, first) = ops.split_last()?;
-
-    let stop = |thread, at| Event::new(thread, Op::Preempt { at: At::Location(at), events: 0 });
-    let stops_too = deed == own_deed && rng.bool();
-    let mut events = trace.events[..position].to_vec();
-    events.extend([stop(call.thread, here), call]);
-    events.extend(first.iter().map(|&op| Event::new(rival, op)));
-    events.extend(stops_too.then(|| stop(rival, further)));
-    events.extend([Event::new(rival, last), Event::new(call.thread, Op::Resume)]);
-    events.extend(stops_too.then_some(Event::new(rival, Op::Resume)));
-    // These make a damaged free list hand out a bad block. New threads take over what the exited ones have left.
-    let heir = |thread, has_exited: bool, id| if has_exited { new_thread + id } else { thread };
-    let heirs = [heir(call.thread, own_deed == Deed::Exit, 1), heir(rival, deed == Deed::Exit, 2), new_thread + 3];
-    let probes =
-        heirs.into_iter().take(if own_deed == Deed::Exit { 3 } else { 2 }).cycle().take(probe_count(size, rng));
-    events.extend(probes.map(|thread| Event::new(thread, request())));
-    if deed != Deed::Exit || has_remote_frees {
-        let rest = trace.events[position + 1..].iter().take(magnitude(rng.f64().sqrt(), LATER_EVENTS) as usize);
-        events.extend(
-            rest.map(|&event| Event { thread: if event.thread == rival { heirs[1] } else { event.thread }, ..event }),
-        );
+    let deed = if contest.rng.u8(..5) < 2 { own_deed } else { weighted(contest.rng.u8(..), &DEEDS) };
+    let rival = contest.choose_rival(deed, owner);
+    contest.act(rival, deed, true);
+    let last = contest.events.len() - 1;
+    let stops_too = deed == own_deed && last > position + 1 && contest.rng.bool();
+    if stops_too {
+        contest.events.insert(last, stop(rival, further));
+    } else {
+        let count = contest.rng.u8(..5).saturating_sub(1);
+        contest.act_further(rival, count);
     }
-    let mut contested = Trace { header: trace.header.clone(), events };
-    contested.repair();
-    Some(contested)
+    contest.events.push(Event::new(call.thread, Op::Resume));
+    contest.events.extend(stops_too.then_some(Event::new(rival, Op::Resume)));
+    Some(contest.conclude(&trace.header, rival, &trace.events[position + 1..]))
+}
+
+/// The positions of the stopped call and of its `resume`, in a trace from [`with_rival`] that stops no other.
+pub fn pause(trace: &Trace) -> Option<[usize; 2]> {
+    let mut stops = trace.ops().zip(1..).filter(|(op, _)| matches!(op, Op::Preempt { .. }));
+    let call = stops.next().filter(|_| stops.next().is_none())?.1;
+    Some([call, trace.ops().position(|op| op == Op::Resume)?])
+}
+
+/// The same contest, in which the rival may do more, with other calls after it.
+pub fn extended(trace: &Trace, has_remote_frees: bool, rng: &mut Rng) -> Option<Trace> {
+    let [call, resume] = pause(trace)?;
+    let mut contest = Contest::new(trace, call, has_remote_frees, rng)?;
+    trace.events[..resume].iter().for_each(|&event| contest.push(event));
+    for exit in trace.events[call + 1..resume].iter().filter(|event| event.op == Op::Detach) {
+        contest.retire(exit.thread);
+    }
+    let rival = Some(trace.events[resume - 1].thread).filter(|&thread| thread != contest.call.thread)?;
+    let count = contest.rng.u8(..3);
+    contest.act_further(rival, count);
+    contest.events.push(trace.events[resume]);
+    Some(contest.conclude(&trace.header, rival, &[]))
 }
 
 #[cfg(test)]
