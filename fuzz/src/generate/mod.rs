@@ -117,7 +117,7 @@ impl Generator {
                 (3 * cycles, (TraceKind::Cycles, false)),
                 (3 * cycles * threads, (TraceKind::Cycles, true)),
                 (9 * faults, (TraceKind::Faults, false)),
-                (faults * threads, (TraceKind::Faults, true)),
+                (3 * faults * threads, (TraceKind::Faults, true)),
                 (3 * threads, (TraceKind::Crowds, true)),
                 (3 * u32::from(self.size_classes.lazy.malloc), (TraceKind::LargeHeap, false)),
                 (2 * u32::from(self.contract.returns_memory_within.is_some()), (TraceKind::Release, false)),
@@ -176,6 +176,8 @@ impl Generator {
                 TraceKind::Release => large_heaps::RELEASE_SHAPES,
                 TraceKind::Cycles if is_threaded => cycles::THREADED_SHAPES,
                 TraceKind::Cycles => cycles::SHAPES,
+                TraceKind::Faults if is_threaded && phase.seed % 2 == 0 => threads::FAULT_SHAPES,
+                TraceKind::Faults if phase.seed % 4 == 1 => shapes::MAPPING_SHAPES,
                 _ if is_threaded && phase.thread >= 40 => threads::SHAPES,
                 _ => shapes::SHAPES,
             };

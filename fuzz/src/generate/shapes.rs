@@ -19,7 +19,10 @@ pub const SHAPES: &[(u32, Shape)] = &[
     (4, extremes),
     (3, exhaust),
     (2, splice),
+    (5, large_churn),
 ];
+/// Their calls mostly reach the system, and so meet the faults that are injected.
+pub const MAPPING_SHAPES: &[(u32, Shape)] = &[(3, large_churn), (1, growing_buffer)];
 
 impl PhaseState<'_> {
     pub fn create(&mut self) -> Option<Live> {
@@ -152,6 +155,38 @@ fn growing_buffer(state: &mut PhaseState<'_>) {
     let part = live.size >> state.rng.u32(..3);
     state.trace.touched_left += part.min(8 << 20);
     (0..3).for_each(|_| state.trace.keep(state.requests.calloc(part)));
+}
+
+/// A few blocks, most of them so large that a call maps, purges or unmaps memory. Small ones split what those leave.
+fn large_churn(state: &mut PhaseState<'_>) {
+    let most = state.generator.size_classes.capacity.map_or(64 << 20, |capacity| capacity / 4);
+    let top = (most >> state.rng.u32(..8)).max(64);
+    state.trace.touched_left = state.trace.touched_left.saturating_add(2 * top);
+    let (mut objects, target) = (Vec::<Live>::new(), state.rng.usize(1..=4));
+    let (mut large, callocs) = (top, state.rng.u8(..3));
+    for _ in 0..state.count.clamp(8, 40) {
+        if state.rng.usize(1..=2 * target) <= objects.len() {
+            let index = if state.rng.bool() { objects.len() - 1 } else { state.rng.usize(..objects.len()) };
+            if state.maybe_resize(&mut objects[index], state.reallocs() / 2) {
+                continue;
+            }
+            state.trace.free(objects.remove(index));
+            (state.rng.u8(..8) == 0).then(|| state.trace.push(Op::Maintain));
+            continue;
+        }
+        if state.rng.u8(..3) > 0 {
+            // The units in which memory is mapped are powers of two.
+            let unit = 1 << state.rng.u32(..=(top / 8).ilog2());
+            large = state.requests.near(state.rng.u64(top / 8..=top) / unit * unit);
+        }
+        let request = match state.rng.u8(..8) {
+            0 | 1 => state.requests.request_of(magnitude(state.rng.f64(), top / 64)),
+            kind if kind < 2 + 2 * callocs => state.requests.calloc(large),
+            _ => state.requests.request_of(large),
+        };
+        objects.extend(state.trace.create(request));
+    }
+    state.trace.pool.extend(objects);
 }
 
 fn dirty_reuse(state: &mut PhaseState<'_>) {

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use lmatrace::Op;
+use lmatrace::{Op, Site};
 
 use super::builder::Live;
 use super::{PhaseState, Shape, crowds, magnitude, weighted};
@@ -16,6 +16,7 @@ pub const SHAPES: &[(u32, Shape)] = &[
     (4, crowds::calls_at_exit),
     (2, forks),
 ];
+pub const FAULT_SHAPES: &[(u32, Shape)] = &[(1, starved_lives)];
 
 impl PhaseState<'_> {
     /// Makes all threads wait at a barrier, so that the calls which follow really overlap.
@@ -181,6 +182,29 @@ pub fn generations(state: &mut PhaseState<'_>, most: u64, widest: u64) -> Vec<Li
 fn short_lives(state: &mut PhaseState<'_>) {
     let orphans = generations(state, state.count.min(24) as u64, (state.count + 1).min(10) as u64);
     state.trace.pool.extend(orphans);
+}
+
+/// Memory runs out just as a thread makes its first call or exits, when an allocator makes or moves that thread's records.
+fn starved_lives(state: &mut PhaseState<'_>) {
+    state.trace.keep(state.requests.request());
+    for _ in 0..state.count.clamp(2, 5) {
+        let site = weighted(state.rng.u8(..), &[(6, Site::Growth), (1, Site::Mprotect), (1, Site::Munmap)]);
+        let fault = Op::Fault { site, nth: magnitude(state.rng.f64().powi(2), 4) as u32, lasting: state.rng.bool() };
+        let is_early = state.rng.u8(..4) > 0;
+        is_early.then(|| state.trace.push(fault));
+        state.trace.spawn();
+        let mut objects = Vec::new();
+        for round in 0..2 {
+            (0..state.rng.u8(1..=4)).for_each(|_| state.churn_once(&mut objects, 3, state.reallocs()));
+            (round == 0).then(|| state.trace.push(if is_early { Op::Recover } else { fault }));
+        }
+        state.free_all(objects);
+        // The record of a thread that has exited would serve the next one.
+        if !is_early || state.rng.u8(..3) == 0 {
+            state.trace.exit_after(None);
+        }
+        state.trace.switch_thread(0);
+    }
 }
 
 /// One thread forks while the others are in the middle of their calls.

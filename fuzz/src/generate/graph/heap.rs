@@ -57,6 +57,8 @@ pub struct Heap<'a> {
     /// The objects that the mutator has referred to since the collector could last run, and may use without a root.
     locals: Vec<ObjectId>,
     is_in_cycle: bool,
+    /// Whether an event has been refused memory since the latest chance of a step.
+    was_refused: bool,
     thread: ThreadId,
     threads: u32,
     /// The first of the threads that only collect, and their number.
@@ -67,7 +69,7 @@ impl<'a> Heap<'a> {
     pub fn new(promises: &'a Promises, seed: u64, threads: u32) -> Self {
         let concurrency = if threads > 1 { Concurrency::Serial } else { Concurrency::Free };
         let header = Header { seed, concurrency, profile: Profile::Collector, ..Header::new(Origin::Generated) };
-        let (pace, forms, habits, roots, objects, locals, is_in_cycle, thread) = Default::default();
+        let (pace, forms, habits, roots, objects, locals, is_in_cycle, was_refused, thread) = Default::default();
         let (rng, trace) = (Rng::with_seed(seed), Trace::new(header));
         Self {
             promises,
@@ -80,6 +82,7 @@ impl<'a> Heap<'a> {
             objects,
             locals,
             is_in_cycle,
+            was_refused,
             thread,
             threads,
             lent_threads: None,
@@ -162,6 +165,7 @@ impl<'a> Heap<'a> {
             return self.trace.events.extend((!self.trace.events.is_empty()).then_some(event));
         }
         let before = self.habits.before(op, &mut self.rng).filter(|&op| self.promises.admits(op));
+        self.was_refused |= matches!(before, Some(GraphOp::Refuse { .. }));
         let events = before.into_iter().chain([self.habits.with_way(op, &mut self.rng)]);
         self.trace.events.extend(events.map(|op| Event::new(self.thread, Op::Graph(op))));
         match op {
@@ -279,7 +283,11 @@ impl<'a> Heap<'a> {
     }
 
     pub fn maybe_step(&mut self) {
-        if self.rng.f64() < self.pace.rate {
+        // The next refusal would set off a full collection, which repairs what this one has left wrong.
+        if std::mem::take(&mut self.was_refused) && self.rng.u8(..3) == 0 {
+            let cycles = self.rng.u8(2..=3);
+            self.let_age(cycles);
+        } else if self.rng.f64() < self.pace.rate {
             self.step();
         }
     }
