@@ -129,7 +129,7 @@ def times(runs: list[Run]) -> list[float]:
 
 
 def median(values: list[float]) -> str:
-    return f"{statistics.median(values):.1f}" if values else "-"
+    return f"{statistics.median(values):.2f}" if values else "-"
 
 
 def compare(args: argparse.Namespace, builds: Builds, cases: list[Case]) -> None:

@@ -163,7 +163,7 @@ impl<'a> Backlog<'a> {
             observer.reducing(None);
         } else if let Some((side, trace)) = self.costs.pop_if(|_| has_time && !is_late) {
             self.costs.retain(|cost| cost.0 != side);
-            triage.take_cost(side, trace, share.min(REDUCTION) / 2)?;
+            triage.costs.take(side, trace, share.min(REDUCTION) / 2)?;
         } else {
             return Ok(false);
         }

@@ -17,12 +17,15 @@ use crate::recipe;
 const SLACK: Duration = Duration::from_millis(3);
 /// The most inputs skipped in a row, since the engine may rarely offer the kind that is behind.
 const MOST_SKIPS: u32 = 200;
+const SKIPS_FOR_A_COST: u32 = 12;
 
 /// Most of what an engine chooses is passed over, after a trace has been generated for it. So it chooses about this often.
 #[cfg(any(test, feature = "libfuzzer"))]
 const CHOICE_INTERVAL: Duration = Duration::from_millis(3);
 /// One trace of a slow kind can take as long as this, in which quick ones find most of the easy bugs.
-const HEAD_START: Duration = Duration::from_millis(500);
+const HEAD_START: Duration = Duration::from_millis(600);
+/// The same for plain calls, while the workers for other kinds would still be starting.
+const PLAIN_HEAD_START: Duration = Duration::from_millis(150);
 const TURN: Duration = Duration::from_millis(12);
 
 const SLOWLY_GENERATED_EVENTS: usize = 2000;
@@ -31,7 +34,7 @@ pub const LONG_EVENTS: usize = 12_000;
 /// Races at a first call or a thread's start have one chance a run, so they need many short runs.
 const BRIEF_EVENTS: usize = 120;
 /// A bug that needs one size or alignment is found soonest by trying many of them, a few calls each.
-const FEW_EVENTS: usize = 40;
+const FEW_EVENTS: usize = 20;
 /// A collector's heap is walked after each step, so its traces are costly much sooner.
 const LONG_GRAPH_EVENTS: usize = 400;
 /// More threads at once than any shape but a crowd starts.
@@ -116,7 +119,7 @@ impl Class {
             Class::Plain if is_controlled => 8,
             Class::Plain => 15,
             Class::Long => 3,
-            Class::PlainLong => 18,
+            Class::PlainLong => 22,
             Class::Cycles => 9,
             Class::ThreadedCycles => 12,
             Class::Faults => 10,
@@ -133,7 +136,7 @@ impl Class {
             Class::LargeHeaps => 4,
             Class::Releases => 10,
             Class::Aged => 7,
-            Class::BriefAged => 26,
+            Class::BriefAged => 34,
             Class::AgedThreads if is_controlled => 5,
             Class::AgedThreads => 16,
         }
@@ -221,6 +224,10 @@ impl Account {
         matches!(self, Self(Class::BriefAged, Cost::Low))
     }
 
+    pub fn repeats_on_one_thread(self) -> bool {
+        matches!(self.0, Class::Cycles)
+    }
+
     pub fn has_coverage(self) -> bool {
         !matches!(self.0, Class::PlainLong)
     }
@@ -281,11 +288,14 @@ impl Balance {
 
     pub fn is_ahead(&self, Account(class, cost): Account) -> bool {
         use Class::*;
+        // A cost that is rare in its class must not hold up the whole class.
+        let is_overdue = self.turn.0[0] == class as usize && self.skips >= SKIPS_FOR_A_COST;
         let is_slow =
             matches!(class, Cycles | ThreadedCycles | Crowds | Releases | Long | PlainLong | Controlled | LargeHeaps);
         (is_slow || matches!(cost, Cost::MostlyPages)) && self.spent < HEAD_START
+            || !matches!(class, Plain | Aged | BriefAged) && self.spent < PLAIN_HEAD_START
             || self.classes.is_ahead(class as usize)
-            || self.costs[class as usize].is_ahead(cost as usize)
+            || self.costs[class as usize].is_ahead(cost as usize) && !is_overdue
     }
 
     /// Whether to pass over this input without generating its trace, since the one before it of its kind was long and

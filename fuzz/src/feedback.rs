@@ -50,7 +50,11 @@ impl Counters {
 
     /// Each counter that is not 0, with one of the eight ranges of counts that libFuzzer tells apart.
     pub fn features(&self) -> impl Iterator<Item = usize> {
-        let words = self.0.as_chunks::<8>().0.iter().map(|counts| u64::from_le_bytes(*counts)).enumerate();
+        // Nearly all are 0, and a line of the cache is compared at once.
+        let lines = self.0.as_chunks::<8>().0.as_chunks::<8>().0.iter().zip((0..).step_by(8));
+        let lines = lines.map(|(line, first)| (line.map(u64::from_le_bytes), first));
+        let used = lines.filter(|(line, _)| line.iter().fold(0, |all, word| all | word) != 0);
+        let words = used.flat_map(|(line, first)| (first..).zip(line));
         let indices = words.filter(|it| it.1 != 0).flat_map(|(word, bits)| {
             let byte = |bits: u64| bits.trailing_zeros() as usize / 8;
             let rests = std::iter::successors(Some(bits), move |&bits| {

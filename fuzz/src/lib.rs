@@ -13,6 +13,7 @@ mod conditions;
 mod config;
 mod confirm;
 mod constants;
+mod costs;
 pub mod coverage;
 pub mod engine;
 pub mod explore;
@@ -44,9 +45,9 @@ mod unroll;
 mod vary;
 
 pub use confirm::Reduced;
+pub use costs::Cost;
 pub use generate::graph::{Shape, workload};
 pub use prune::prune;
 pub use reduce::reduce;
 pub use report::{Reported, reproducers, save_finding};
 pub use samples::Samples;
-pub use triage::Cost;

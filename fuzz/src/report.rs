@@ -35,7 +35,7 @@ pub struct Reported {
     pub reproducer: PathBuf,
     pub rust_test: Option<PathBuf>,
     pub report: PathBuf,
-    /// Seconds from the start of the search until it was confirmed.
+    /// Seconds from the start of the search until triage took it up, or for a leak until that was proved.
     pub found_after: Option<f64>,
     /// How the other candidate of a differential run does on the trace.
     pub against: Option<lma_replayer::Status>,

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use lma_replayer::{Finding, Observed, Options, Replayer, Signature, Status, Verdict};
+use lma_replayer::{Finding, Observed, Options, Reached, Replayer, Signature, Status, Verdict};
 use lmatrace::Trace;
 use strum::EnumCount;
 
@@ -16,9 +16,11 @@ const TOLERATED_FALSE_FAILURES: u64 = 8;
 const RUNS_FOR_A_FALSE_FAILURE: u64 = 100;
 const TOLERATED_MISSES: u64 = 2;
 
+/// The workers of one build.
 pub struct Resets {
+    pub fresh: Replayer,
     /// One for each [`Cost`]. A reset reads every page that recent traces have touched, which would slow the cheap ones.
-    pub replayers: [Replayer; Cost::COUNT],
+    replayers: [Replayer; Cost::COUNT],
     record: Record,
 }
 
@@ -35,28 +37,31 @@ struct Record {
 }
 
 impl Resets {
-    pub fn new(replayer: &Replayer) -> Self {
-        Self { replayers: std::array::from_fn(|_| replayer.ignoring(&[])), record: Record::default() }
+    pub fn new(fresh: Replayer) -> Self {
+        Self { replayers: std::array::from_fn(|_| fresh.ignoring(&[])), fresh, record: Record::default() }
+    }
+
+    pub fn reached(&self) -> impl Iterator<Item = Reached> {
+        self.replayers.iter().chain([&self.fresh]).flat_map(Replayer::reached)
     }
 
     /// Whether a worker that has been reset can be trusted with the trace.
-    pub fn suits(&self, replayer: &Replayer, trace: &Trace) -> bool {
-        self.record.is_trusted() && replayer.can_reset(trace)
+    pub fn suits(&self, trace: &Trace) -> bool {
+        self.record.is_trusted() && self.fresh.can_reset(trace)
     }
 
     /// Runs a trace that [`Replayer::can_reset`]. A failure that `is_news` has shown in a fresh process, unless the trace's
     /// threads run freely, so that a second run would rarely tell anything.
     pub fn observe(
         &mut self,
-        fresh: &Replayer,
         cost: Cost,
         trace: &Trace,
         options: Options,
         is_news: impl Fn(&Finding) -> bool,
     ) -> Result<Observed, lmatrace::Error> {
-        let Self { replayers, record } = self;
+        let Self { fresh, replayers, record } = self;
         let observe = |trace: &Trace, options: &Options| {
-            if options.resets { &replayers[cost as usize] } else { fresh }.observe(trace, options)
+            if options.resets { &replayers[cost as usize] } else { &*fresh }.observe(trace, options)
         };
         let (resets, start) = (record.is_due(), Instant::now());
         let options = Options { resets, ..options };

@@ -23,6 +23,8 @@ const THOROUGH_BYTES: u64 = 64 << 10;
 const SPARSE_BYTES: u64 = 512;
 /// On an allocator that walks its lists, one long trace could take the whole search.
 const LONG_RUN_TIME: Duration = Duration::from_secs(2);
+/// So could a cycle whose heap grows slowly. It gets this long, or such a part of the time so far.
+const CYCLE_TIME: (Duration, u32) = (Duration::from_millis(400), 16);
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 /// A note has to fit into one datagram.
 const PLACES_IN_A_NOTE: usize = 2000;
@@ -44,8 +46,8 @@ impl Occurrences {
 /// One candidate.
 struct Side {
     /// Its build with coverage, if it has one, and the candidate as it is.
-    instrumented: (Replayer, Resets),
-    plain: (Replayer, Resets),
+    instrumented: Resets,
+    plain: Resets,
     seen: HashMap<Signature, Occurrences>,
     /// Known findings that leave the heap usable. Looking past them keeps them from hiding deeper ones.
     ignored: Vec<Signature>,
@@ -68,6 +70,7 @@ pub struct Runner {
     counts: Counts,
     trouble: Option<String>,
     reached: HashSet<Reached>,
+    started_at: Instant,
     reported_at: Instant,
     notes: u64,
 }
@@ -75,11 +78,7 @@ pub struct Runner {
 impl Runner {
     /// Without a `session` to tell, failures are only passed over.
     pub fn new(config: &Config, session: Option<UnixDatagram>) -> anyhow::Result<Self> {
-        let with_resets = |candidate| {
-            let replayer = Replayer::new(candidate, config.options.clone());
-            let resets = Resets::new(&replayer);
-            (replayer, resets)
-        };
+        let with_resets = |candidate| Resets::new(Replayer::new(candidate, config.options.clone()));
         let side = |candidate: &Candidate| {
             let instrumented =
                 candidate.variant(Variant::Coverage).filter(|_| candidate.detector.is_none()).transpose()?;
@@ -100,6 +99,7 @@ impl Runner {
             counts: Counts::default(),
             trouble: None,
             reached: HashSet::default(),
+            started_at: Instant::now(),
             reported_at: Instant::now(),
             notes: 0,
         })
@@ -111,7 +111,7 @@ impl Runner {
 
     /// The build of a candidate that gives feedback.
     pub fn candidate(&self, side: usize) -> Option<&Candidate> {
-        self.sides.get(side).map(|side| side.instrumented.0.candidate())
+        self.sides.get(side).map(|side| side.instrumented.fresh.candidate())
     }
 
     pub fn run(&mut self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> anyhow::Result<Observed> {
@@ -120,10 +120,10 @@ impl Runner {
         let may_reset = (self.sides.len() == 1 || exploration.is_some()) && self.is_searching();
         let options = self.options(side, trace, exploration);
         let Side { instrumented, plain, seen, .. } = &mut self.sides[side];
-        let (replayer, resets) = if options.only_judges { plain } else { instrumented };
-        let run = match may_reset && replayer.can_reset(trace) {
-            true => resets.observe(replayer, self.account.1, trace, options, |finding| is_news(seen, finding))?,
-            false => replayer.observe(trace, &options)?,
+        let resets = if options.only_judges { plain } else { instrumented };
+        let run = match may_reset && resets.fresh.can_reset(trace) {
+            true => resets.observe(self.account.1, trace, options, |finding| is_news(seen, finding))?,
+            false => resets.fresh.observe(trace, &options)?,
         };
         self.count(trace, &run);
         self.pass_on(side, trace, &run)?;
@@ -134,19 +134,18 @@ impl Runner {
     /// Runs the trace on the first candidate, on a heap that others have used.
     pub fn continue_with(&mut self, trace: &Trace, rng: &mut Rng) -> anyhow::Result<Observed> {
         let key = (trace.header.concurrency, is_threaded(trace), self.account.is_cheapest());
-        if let Some(mut old) =
-            self.aged_heaps.extract_if(|_, it| it.history().header.env != trace.header.env).next().map(|it| it.1)
-        {
-            let last = old.close(&self.sides[0].instrumented.0, Observed::default())?;
+        let stale: Vec<_> = self.aged_heaps.extract_if(|_, it| it.history().header.env != trace.header.env).collect();
+        for (_, mut old) in stale {
+            let last = old.close(&self.sides[0].instrumented.fresh, Observed::default())?;
             self.pass_on_history(old.history(), &last)?;
         }
-        let open = self.aged_heaps.remove(&key).filter(|heap| heap.history().header.env == trace.header.env);
-        let (replayer, resets) = &self.sides[0].instrumented;
+        let open = self.aged_heaps.remove(&key);
+        let resets = &self.sides[0].instrumented;
         let mut heap = open.unwrap_or_else(|| {
-            let options = Options { resets: resets.suits(replayer, trace), ..self.options(0, trace, None) };
+            let options = Options { resets: resets.suits(trace), ..self.options(0, trace, None) };
             AgedHeap::new(&trace.header, options)
         });
-        let run = heap.observe(replayer, trace, rng)?;
+        let run = heap.observe(&resets.fresh, trace, rng)?;
         if run.verdict.status == Status::Pass {
             self.counts.continued_traces += u64::from(run.served > 0);
             self.count(trace, &run);
@@ -179,16 +178,14 @@ impl Runner {
         }
         let note = Note::Progress(std::mem::take(&mut self.counts), self.trouble.take());
         self.tell(&note)?;
-        let (replayer, resets) = &self.sides[0].instrumented;
-        let reached = resets.replayers.iter().chain([replayer]).flat_map(Replayer::reached);
-        let new: Vec<_> = reached.filter(|&place| self.reached.insert(place)).collect();
+        let new: Vec<_> = self.sides[0].instrumented.reached().filter(|&place| self.reached.insert(place)).collect();
         new.chunks(PLACES_IN_A_NOTE).try_for_each(|places| self.tell(&Note::Reached(places.into())))?;
         self.reported_at = Instant::now();
         Ok(())
     }
 
     fn options(&self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> Options {
-        let Side { plain: (replayer, _), seen, ignored, .. } = &self.sides[side];
+        let Side { plain: Resets { fresh: replayer, .. }, seen, ignored, .. } = &self.sides[side];
         // Proof of a leak takes seconds, so that is left to triage. A known hang need not cost the whole timeout.
         let has_cycle = trace.ops().any(|op| matches!(op, Op::Snapshot));
         let is_quick = has_cycle || seen.keys().any(|signature| signature.kind == Kind::Hang);
@@ -199,7 +196,10 @@ impl Runner {
             _ if trace.header.seed % 8 == 7 => THOROUGH_BYTES,
             _ => LIGHT_BYTES,
         };
-        let deadline = (trace.events.len() >= LONG_EVENTS).then(|| Instant::now() + LONG_RUN_TIME);
+        let for_cycle =
+            self.account.repeats_on_one_thread().then(|| CYCLE_TIME.0.max(self.started_at.elapsed() / CYCLE_TIME.1));
+        let most = (trace.events.len() >= LONG_EVENTS).then_some(LONG_RUN_TIME).or(for_cycle);
+        let deadline = most.map(|time| Instant::now() + time);
         let only_judges = !self.account.has_coverage();
         let mut options =
             Options { exploration, whole, is_quick, deadline, only_judges, ..replayer.options().ignoring(ignored) };

@@ -11,13 +11,13 @@ use lmatrace::{Op, Trace};
 
 use crate::balance::{Account, Balance};
 use crate::config::Config;
+use crate::costs::is_costlier;
 use crate::feedback::Counters;
 use crate::generate::Generator;
 use crate::note::Note;
 use crate::recipe::Recipe;
 use crate::runner::Runner;
 use crate::schedules::{Schedules, first_exploration};
-use crate::triage::is_costlier;
 use crate::vary::Vary;
 use crate::{aged, explore};
 

@@ -166,7 +166,7 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
         coverage: coverage.as_ref().map(Progress::conclude),
         counts,
         findings,
-        costs: triage.costs,
+        costs: triage.costs.all,
         unconfirmed,
     })
 }

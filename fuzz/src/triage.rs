@@ -12,13 +12,13 @@ use anyhow::Context;
 use foldhash::HashMap;
 use lma_corpus::{Category, Corpus};
 use lma_minimizer::race::complexity;
-use lma_minimizer::{Failure, Problem, Rate};
 use lma_replayer::{Finding, Kind, Options, Replayer, Signature};
 use lmatrace::Trace;
 use serde::Serialize;
 
 use crate::cause::Cause;
 use crate::confirm::{confirm, is_racy};
+use crate::costs::Costs;
 use crate::reduce::{Growth, prove_leak};
 use crate::report::{folder_for, save_in};
 use crate::shrink::is_short_enough;
@@ -63,27 +63,12 @@ impl Sample {
     }
 }
 
-/// A trace on which a candidate needs many times the memory of another, or of what is live. That breaks no contract.
-#[derive(Clone, Debug, Serialize)]
-pub struct Cost {
-    pub allocator: String,
-    pub peak_bytes: u64,
-    /// `None` for a steady cycle that grew the heap by `peak_bytes` before it levelled off.
-    pub against_peak_bytes: Option<u64>,
-    pub calls: u64,
-    pub trace: PathBuf,
-}
-
 /// A failure that showed once and never again, and so is not held against the candidate.
 #[derive(Clone, Debug, Serialize)]
 pub struct Unconfirmed {
     pub allocator: String,
     pub signature: Signature,
     pub trace: PathBuf,
-}
-
-pub fn is_costlier(bytes: u64, than: u64) -> bool {
-    bytes >= 4 * than && bytes >= than + (16 << 20)
 }
 
 /// The stack frames of a segfault, up to the first outside libc. They identify the bug in a stripped library, where the
@@ -143,7 +128,7 @@ pub struct Triage<'a> {
     out: &'a Path,
     start: Instant,
     known: Vec<Known>,
-    pub costs: Vec<Cost>,
+    pub costs: Costs<'a>,
     misses: Vec<(usize, Unconfirmed)>,
     false_guesses: u32,
     /// No more causes are wanted.
@@ -156,14 +141,14 @@ pub struct Triage<'a> {
 
 impl<'a> Triage<'a> {
     pub fn new(replayers: &'a [Replayer], corpus: &'a Corpus, out: &'a Path) -> Self {
-        let (known, costs, misses, has_new_signature) = Default::default();
+        let (known, misses, has_new_signature) = Default::default();
         Self {
             replayers,
             corpus,
             out,
             start: Instant::now(),
             known,
-            costs,
+            costs: Costs::new(replayers, out),
             misses,
             false_guesses: 0,
             is_full: false,
@@ -229,8 +214,9 @@ impl<'a> Triage<'a> {
         if let Some(index) = self.owner(sample) {
             return self.reduce(index, self.known[index].reduced.clone(), budget, go_on);
         }
+        let taken_at = self.start.elapsed();
         if let Some(confirmed) = self.another_cause(sample) {
-            return self.add(sample, confirmed).map(|()| None);
+            return self.add(sample, confirmed, taken_at).map(|()| None);
         }
         // A further sample is reduced only if it is clear which finding it could improve.
         let can_improve = |it: &Self, signature| matches!(it.namesakes(sample.side, signature)[..], [only] if it.wants_reduction(only));
@@ -245,7 +231,9 @@ impl<'a> Triage<'a> {
                 self.reduce(index, confirmed, budget, go_on)
             }
             Some(_) => Ok(None),
-            None => self.add(sample, confirmed).map(|()| None),
+            None => self
+                .add(sample, confirmed, if sample.is_guess() { self.start.elapsed() } else { taken_at })
+                .map(|()| None),
         }
     }
 
@@ -307,7 +295,7 @@ impl<'a> Triage<'a> {
             growth => {
                 self.false_guesses += 1;
                 if let Some(Growth::Bounded(trace, bytes)) = growth {
-                    self.save_cost(sample.side, &trace, bytes, None)?;
+                    self.costs.save(sample.side, &trace, bytes, None)?;
                 }
             }
         }
@@ -315,8 +303,8 @@ impl<'a> Triage<'a> {
     }
 
     /// Saves a new signature before its reduction, which a kill may cut short.
-    fn add(&mut self, sample: &Sample, confirmed: Reduced) -> anyhow::Result<()> {
-        let (side, found_after) = (sample.side, Some(self.start.elapsed().as_secs_f64()));
+    fn add(&mut self, sample: &Sample, confirmed: Reduced, found_after: Duration) -> anyhow::Result<()> {
+        let (side, found_after) = (sample.side, Some(found_after.as_secs_f64()));
         let signature = &confirmed.finding.signature;
         let namesakes = self.namesakes(side, signature).len();
         let site = fault_site(&confirmed.finding).filter(|_| namesakes == 0);
@@ -470,42 +458,5 @@ impl<'a> Triage<'a> {
         misses.sort_by(|first, second| first.trace.cmp(&second.trace));
         misses.dedup_by(|first, second| first.trace == second.trace);
         misses
-    }
-
-    pub fn take_cost(&mut self, side: usize, trace: Trace, budget: Duration) -> anyhow::Result<()> {
-        let peaks = |trace: &Trace| {
-            let peak = |side: usize| {
-                let run = self.replayers[side].observe(trace, self.replayers[side].options()).ok()?;
-                (run.verdict.reason.is_none() && run.verdict.refused == 0).then_some(run.peak_bytes)
-            };
-            Some((peak(side)?, peak(1 - side)?)).filter(|&(ours, theirs)| is_costlier(ours, theirs))
-        };
-        let Some(first) = peaks(&trace) else { return Ok(()) };
-        let deadline = Instant::now() + budget;
-        let (test, go_on) =
-            (|trace: &Trace| peaks(trace).map(|_| Failure::default()), |_: &Trace| Instant::now() < deadline);
-        let mut problem = Problem::new(trace.clone(), Failure::default(), Rate { failures: 1, runs: 1 }, &test, &go_on);
-        lma_minimizer::minimize(&mut problem);
-        let (trace, (peak_bytes, against_peak_bytes)) =
-            peaks(problem.best()).map_or((&trace, first), |peaks| (problem.best(), peaks));
-        self.save_cost(side, trace, peak_bytes, Some(against_peak_bytes))
-    }
-
-    fn save_cost(
-        &mut self,
-        side: usize,
-        trace: &Trace,
-        peak_bytes: u64,
-        against_peak_bytes: Option<u64>,
-    ) -> anyhow::Result<()> {
-        let allocator = self.replayers[side].candidate().name.clone();
-        let folder = self.out.join("costs");
-        std::fs::create_dir_all(&folder)?;
-        let path = folder.join(format!("{}.txt", lma_corpus::file_stem(&allocator, trace)));
-        trace.save(&path)?;
-        if self.costs.iter().all(|cost| cost.trace != path) {
-            self.costs.push(Cost { allocator, peak_bytes, against_peak_bytes, calls: trace.calls(), trace: path });
-        }
-        Ok(())
     }
 }

@@ -323,6 +323,5 @@ pub fn coverage_runtime(library: &Path) -> Result<Option<PathBuf>, Error> {
     {
         return Ok(None);
     }
-    let file = cache::store("coverage.c", include_str!("../../runtime/coverage.c"))?;
-    Sources::of_file(file, vec!["-w".into()]).build(Variant::Plain).map(Some)
+    variant::compiled_runtime("coverage", "so", include_str!("../../runtime/coverage.c"), &["-shared"]).map(Some)
 }

@@ -86,9 +86,13 @@ impl Variant {
 }
 
 pub(super) fn runtime_object(name: &str, text: &str) -> Result<PathBuf, Error> {
+    compiled_runtime(name, "o", text, &["-mcx16", "-fvisibility=hidden", "-c"])
+}
+
+/// Its text identifies it, so no compiler runs once it is there.
+pub(super) fn compiled_runtime(name: &str, ending: &str, text: &str, flags: &[&str]) -> Result<PathBuf, Error> {
     let source = cache::store(&format!("{name}.c"), text)?;
-    cache::make(&format!("{name}.o"), [text, "object"].concat(), |object| {
-        let flags = ["-O2", "-fPIC", "-mcx16", "-fvisibility=hidden", "-w", "-c", "-o"];
-        run(cc().args(flags).arg(object).arg(source)).map(drop)
+    cache::make(&format!("{name}.{ending}"), [text, "object"].concat(), |file| {
+        run(cc().args(["-O2", "-fPIC", "-w"]).args(flags).arg("-o").arg(file).arg(source)).map(drop)
     })
 }

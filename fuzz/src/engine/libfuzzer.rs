@@ -32,8 +32,8 @@ static EXTRA: Extra = Extra([const { AtomicU8::new(0) }; SHOWN_COUNTERS]);
 
 thread_local! {
     static SEARCH: RefCell<Option<Search>> = const { RefCell::new(None) };
-    /// Whether each feature has been seen, and how many have been shown.
-    static SEEN: RefCell<(Vec<bool>, usize)> = RefCell::new((vec![false; FEATURES], 0));
+    /// A bit for each feature that has been seen, and how many have been shown.
+    static SEEN: RefCell<(Vec<u8>, usize)> = RefCell::new((vec![0; FEATURES / 8], 0));
 }
 
 unsafe extern "C" {
@@ -70,7 +70,11 @@ extern "C" fn test(data: *const u8, size: usize) -> c_int {
         unsafe { libc::_exit(1) }
     });
     SEEN.with_borrow_mut(|(seen, shown)| {
-        let is_new = |&feature: &usize| !std::mem::replace(&mut seen[feature], true);
+        let is_new = |&feature: &usize| {
+            let (before, bit) = (seen[feature / 8], 1 << (feature % 8));
+            seen[feature / 8] |= bit;
+            before & bit == 0
+        };
         let new = counters.map_or(0, |counters| counters.features().filter(is_new).count());
         // It gives up if its first input, the empty one, shows nothing at all.
         for _ in 0..new.clamp(usize::from(*shown == 0), MOST_SHOWN) {
