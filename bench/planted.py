@@ -77,7 +77,8 @@ def run_lab(args: argparse.Namespace, builds: Builds, case: Case, seed: int, sto
     run = Run(traces=result["traces"])
     for finding in sorted(result["findings"], key=lambda finding: finding["found_after"]):
         if (not case.kinds or finding["kind"] in case.kinds) and (case.is_sound or passes(args, finding["trace"], sound)):
-            run.seconds = finding["found_after"] if run.seconds is None else run.seconds
+            # The proof of a leak can end after the search has.
+            run.seconds = finding["found_after"] if run.seconds is None and finding["found_after"] <= args.seconds else run.seconds
             run.signatures.append(finding["signature"])
         else:
             run.others.append(finding["signature"])

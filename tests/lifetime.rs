@@ -201,8 +201,8 @@ fn a_search_finds_a_record_that_leaks_with_each_heap() {
 }
 
 #[test]
-fn a_map_of_ever_new_addresses_is_no_leak_and_hides_none() {
-    for (defect, status) in [("", "PASS"), ("keeps_pages", "FAIL")] {
+fn neither_a_map_of_ever_new_addresses_nor_rare_housekeeping_is_a_leak() {
+    for (defect, size, status) in [("", 300, "PASS"), ("", 200_000, "PASS"), ("keeps_pages", 300, "FAIL")] {
         let lab = Lab::new();
         lab.manifest(
             "it.toml",
@@ -210,8 +210,8 @@ fn a_map_of_ever_new_addresses_is_no_leak_and_hides_none() {
             defect,
             "prefix = 'far_'\ncontract = { threads = false, cache_bytes = 4194304 }",
         );
-        lab.trace("it.txt", "snapshot; alloc o1 size=300; free o1; snapshot");
+        lab.trace("it.txt", &format!("snapshot; alloc o1 size={size}; free o1; snapshot"));
         let verdict = lab.run("replay it.txt -a it.toml --json").json();
-        assert_eq!(verdict["status"], status, "{verdict:#}");
+        assert_eq!(verdict["status"], status, "{size}: {verdict:#}");
     }
 }

@@ -3,7 +3,7 @@
 //! A replay applies it to a steady cycle, which it repeats for as long as the heap grows.
 
 use foldhash::HashSet;
-use lmatrace::{Call, Checked, DESTRUCTOR_ROUNDS, HeapId, Op, ThreadId, Verb};
+use lmatrace::{Call, Checked, DESTRUCTOR_ROUNDS, Event, HeapId, Op, ThreadId, Verb};
 
 use crate::{Finding, Kind};
 
@@ -22,6 +22,10 @@ const FRAGMENTATION: u64 = 8;
 /// must go on for this many rounds, or take this many times the cycle's largest block.
 const PROOF_ROUNDS: u64 = 1024;
 const PROOF_BLOCKS: u64 = 512;
+/// An allocator may look at its clock only once in so many calls that get past its caches: jemalloc at random, about once in
+/// a thousand. So many blocks of up to this size are made and freed before a proof measures the heap.
+pub const TICKING_BLOCKS: u64 = 8192;
+pub const TICKING_BYTES: u64 = 64 << 10;
 
 /// How far a heap may grow without any question, beside at most `live_bytes` of blocks.
 pub fn explained_bytes(cache_bytes: u64, live_bytes: u64) -> u64 {
@@ -97,6 +101,24 @@ impl Cycle {
 
     pub fn is_closed(&self) -> bool {
         self.live_slots.is_empty() && self.heaps.is_empty() && self.marks == 0 && self.peak_bytes > 0
+    }
+
+    /// A `malloc` and a `free` that get an allocator to do its periodic work for each of the cycle's lasting threads.
+    pub fn ticking(&self) -> Vec<[Checked; 2]> {
+        let brief: HashSet<_> =
+            self.events.iter().filter(|it| it.event.op == Op::Attach).map(|it| it.event.thread).collect();
+        let pair = |checked: &Checked| {
+            let Event { thread, op, .. } = checked.event;
+            let is_plain = op.creates() && !matches!(op, Op::Call(_)) && !brief.contains(&thread);
+            let (object, size) = op.object().zip(op.size()).filter(|_| is_plain)?;
+            let ops = [Op::malloc(object, size.min(TICKING_BYTES)), Op::free(object)];
+            Some((thread, size, ops.map(|op| Checked { event: Event::new(thread, op), ..*checked })))
+        };
+        // The largest block of each thread.
+        let mut pairs: Vec<_> = self.events.iter().filter_map(pair).collect();
+        pairs.sort_by_key(|&(thread, size, _)| (thread, std::cmp::Reverse(size)));
+        pairs.dedup_by_key(|pair| pair.0);
+        pairs.into_iter().map(|pair| pair.2).collect()
     }
 
     /// Whether nothing is live between its rounds.

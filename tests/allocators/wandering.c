@@ -1,5 +1,6 @@
 /* Maps each block at a new address, and keeps its size in a map of the address space that is never cleared. That map
- * levels off at 448 MiB, when the addresses wrap around. With DEFECT=keeps_pages, each free leaks 128 KiB too. */
+ * levels off at 448 MiB, when the addresses wrap around. Blocks of 100,000 bytes or more are unmapped only at every
+ * 3,000th free. With DEFECT=keeps_pages, each free leaks 128 KiB. */
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,19 +21,24 @@ static void *pages(uintptr_t at, size_t size, int flags)
 
 void *far_malloc(size_t size)
 {
-    size_t bytes = size + 1;
     map = map ?: pages(0, (last >> STEP_BITS) * PAGE, 0);
     next = next < first || next + (1ul << STEP_BITS) >= last ? first : next + (1ul << STEP_BITS);
-    void *block = size >> STEP_BITS ? NULL : pages(next, bytes, MAP_FIXED_NOREPLACE);
+    void *block = size >> STEP_BITS ? NULL : pages(next, size + 1, MAP_FIXED_NOREPLACE);
     if (block)
-        *entry(block) = bytes;
+        *entry(block) = size + 1;
     return block;
 }
 
 void far_free(void *block)
 {
-    if (block)
+    static void *waiting[3000];
+    static size_t count, frees;
+    if (block && *entry(block) > 100000)
+        waiting[count++] = block;
+    else if (block)
         munmap(block, *entry(block));
+    for (frees++; frees % 3000 == 0 && count > 0; count--)
+        munmap(waiting[count - 1], *entry(waiting[count - 1]));
     for (int page = 0; page < 4 && !strcmp(getenv("DEFECT") ?: "", "keeps_pages"); page++)
         memset(pages(0, 8 * PAGE, 0), 1, 8 * PAGE);
 }

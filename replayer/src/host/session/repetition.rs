@@ -117,14 +117,28 @@ impl Session<'_> {
         snapshot: u64,
     ) -> Result<Option<Finding>, Stop> {
         self.settle(image, false)?.hurry_clocks(true);
+        let ticking = if self.options.is_quick { Vec::new() } else { cycle.ticking() };
         let mut tidy_size_after = |rounds| {
             self.run_rounds(image, &cycle.events, rounds)?;
+            ticking.iter().try_for_each(|pair| self.tick(image, pair))?;
             self.add_on_main(image, Op::Maintain, snapshot)?;
             self.settle(image, false)?.heap_bytes()
         };
         let (before, after) = (tidy_size_after(proof.warm_up)?, tidy_size_after(proof.measured)?);
         self.settle(image, false)?.hurry_clocks(false);
         Ok(growth.judge(proof, before, after))
+    }
+
+    /// Ends early if the blocks get so many new addresses that the model could run out of mappings.
+    fn tick(&mut self, image: &mut Image, pair: &[Checked]) -> Result<(), Stop> {
+        const PARTS: u64 = 8;
+        for _ in 0..PARTS {
+            let worker = self.run_rounds(image, pair, growth::TICKING_BLOCKS / PARTS)?;
+            if worker.heap_bytes().map(|_| worker.is_model_crowded())? {
+                break;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn run_rounds<'i>(
