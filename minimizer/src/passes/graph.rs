@@ -1,5 +1,6 @@
 //! Passes over the events of a collector trace.
 
+use fastrand::Rng;
 use lmatrace::graph::{GraphOp, Hold, Layout, Refusal, WAYS, Work};
 use lmatrace::{Event, ObjectId, Op, Profile, Trace};
 
@@ -162,6 +163,52 @@ pub fn remove_and_compensate(problem: &mut Problem<'_>) {
         let found = problem.first_of(&choices, |trace, &((index, to), gone)| {
             trace.events[index].op = Op::Graph(to);
             trace.events.remove(gone);
+        });
+        if found.is_none() {
+            return;
+        }
+    }
+}
+
+/// Gives one of an event's numbers a random value.
+fn perturbed(op: GraphOp, rng: &mut Rng) -> GraphOp {
+    match op {
+        GraphOp::Tune { parameter, .. } => GraphOp::Tune { parameter, value: rng.u8(1..) },
+        GraphOp::Refuse { refusal, lasting } => GraphOp::Refuse {
+            refusal: Refusal { skip: rng.u32(..=refusal.skip.saturating_add(16)), ..refusal },
+            lasting,
+        },
+        GraphOp::Collect { work: Work::Mark, steps } => {
+            GraphOp::Collect { work: Work::Mark, steps: rng.u32(1..=steps.saturating_add(16)) }
+        }
+        GraphOp::New { object, layout, rooted } if rng.bool() => {
+            let (form, size) = if rng.bool() { (rng.u8(..), layout.size) } else { (layout.form, rng.u32(..200)) };
+            GraphOp::New { object, layout: Layout { form, size, ..layout }, rooted }
+        }
+        _ => op.with_way(rng.u8(..WAYS)),
+    }
+}
+
+/// Removes a stretch while it changes a few other events at random. Where the collector runs of its own accord, many events
+/// only fill the heap or bring a cycle to the right phase, and another speed or a longer way can take their place.
+pub fn remove_and_perturb(problem: &mut Problem<'_>) {
+    const TRIES: usize = 3000;
+    const FEW_EVENTS: usize = 20;
+    while (FEW_EVENTS..=SHORT).contains(&problem.best().events.len()) {
+        let seeds: Vec<_> = (problem.runs()..).take(TRIES).collect();
+        let found = problem.first_of(&seeds, |trace, &seed| {
+            let (rng, length) = (&mut Rng::with_seed(seed), trace.events.len());
+            let most = length >> rng.u32(1..=3);
+            let count = rng.usize(1..=most);
+            let start = rng.usize(..length - count);
+            trace.events.drain(start..start + count);
+            let sets_pace =
+                |op: &GraphOp| matches!(op, GraphOp::Tune { .. } | GraphOp::Refuse { .. } | GraphOp::Collect { .. });
+            for op in ops(trace) {
+                if rng.usize(..if sets_pace(op) { 3 } else { length / 2 }) == 0 {
+                    *op = perturbed(*op, rng);
+                }
+            }
         });
         if found.is_none() {
             return;

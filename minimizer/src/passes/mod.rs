@@ -61,7 +61,7 @@ fn descend(problem: &mut Problem<'_>, mut resample: impl FnMut(&mut Problem<'_>)
         fine.extend([graph::plain_events as Pass, graph::merge_objects, graph::remove_and_compensate]);
     }
     let last_resorts = match (is_collector, problem.keeps_numbers) {
-        (true, _) => &[][..],
+        (true, _) => &[graph::remove_and_perturb as Pass][..],
         (_, true) => &[threads::redistribute as Pass, threads::idle_main],
         _ => &[merge::scale as Pass, threads::redistribute, threads::idle_main, merge::perturb],
     };

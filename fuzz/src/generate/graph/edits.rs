@@ -17,6 +17,7 @@ pub const EDITS: &[(u32, Edit)] = &[
     (4, link),
     (2, cut),
     (4, move_edge),
+    (3, relay),
     (3, slot_to_root),
     (2, root_to_slot),
     (2, wrap),
@@ -116,6 +117,16 @@ fn move_edge(heap: &mut Heap<'_>) -> Option<()> {
     let (object, slot, target) = loaded_edge(heap)?;
     heap.store(object, slot, NULL);
     store_anywhere(heap, target)
+}
+
+/// A new object passes through one holder to another, so the second barrier meets what the first has left.
+pub fn relay(heap: &mut Heap<'_>) -> Option<()> {
+    let object = any_object(heap, false);
+    let holder = heap.reachable()?;
+    let slot = heap.any_slot(holder)?;
+    heap.store(holder, slot, object);
+    heap.store(holder, slot, NULL);
+    store_anywhere(heap, object)
 }
 
 pub fn slot_to_root(heap: &mut Heap<'_>) -> Option<()> {

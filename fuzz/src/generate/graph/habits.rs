@@ -131,6 +131,16 @@ impl Habits {
         Self { ways, pressure: 0.9, is_pressed: [is_new, false, !is_new], most_skipped, ..self }
     }
 
+    /// For a phase that places its refusals itself, and makes objects and stores in one way each.
+    pub fn for_a_sweep(self, rng: &mut Rng) -> Self {
+        let has_ways = !self.ways[0].is_empty();
+        // The upper ways of making an object take the most requests.
+        let least = rng.u8(..2) * WAYS / 2;
+        let mut way = |range| has_ways.then(|| rng.u8(range)).into_iter().collect();
+        let ways = [way(least..WAYS), way(0..WAYS / 2), Vec::new(), Vec::new()];
+        Self { objects: Objects { finalizers: 0.0, ..self.objects }, ways, ..Self::default() }
+    }
+
     /// Whether most of its events set off a collection, or take long for another reason.
     pub fn is_slow(&self) -> bool {
         !self.opening.is_empty() || self.ways.iter().any(|ways| ways.iter().min().is_some_and(|&way| way >= WAYS / 2))

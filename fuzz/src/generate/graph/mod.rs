@@ -76,6 +76,12 @@ pub fn generate(
         heap.forms = [one, if phase.entry % 4 == 0 { one } else { other }];
         let habits = Habits::new(promises, if phase.order < 176 { head.seed } else { phase.seed }.into());
         let most_edits = if habits.is_slow() { MOST_SLOW_EDITS } else { usize::MAX };
+        if promises.has(Feature::Pressure) && rounds == 1 && !is_race && phase.align.is_multiple_of(12) {
+            let habits = habits.for_a_sweep(&mut heap.rng);
+            heap.set_habits(habits);
+            shapes::sweep_refusals(&mut heap, MOST_SLOW_EDITS);
+            continue;
+        }
         heap.set_habits(if rounds > 1 { habits.without_pressure() } else { habits });
         if is_race {
             shapes::race(&mut heap, number == 0);

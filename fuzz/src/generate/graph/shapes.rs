@@ -1,7 +1,7 @@
 //! The shapes of object graph that a phase can build.
 
 use lmatrace::ObjectId;
-use lmatrace::graph::{CLASS, GraphOp, Hold, KEY, VALUE, Work};
+use lmatrace::graph::{CLASS, GraphOp, Hold, KEY, Refusal, VALUE, Work};
 
 use super::edits::{self, Edit};
 use super::heap::Heap;
@@ -172,9 +172,11 @@ fn ages(heap: &mut Heap<'_>) {
     let (mut holder, mut previous) = (first, None);
     for _ in 0..heap.rng.u8(2..=5) {
         pass_time(heap);
-        if heap.rng.u8(..3) == 0 {
-            edits::attach(heap);
-        }
+        match heap.rng.u8(..6) {
+            0 | 1 => edits::attach(heap),
+            2 => edits::relay(heap),
+            _ => None,
+        };
         // What has been through a barrier is often in a state of its own.
         if let Some(object) = previous.filter(|_| heap.rng.bool()) {
             give_new_target(heap, object);
@@ -260,6 +262,25 @@ pub fn probe(heap: &mut Heap<'_>) {
     }
     let cycles = heap.rng.u8(1..=3);
     heap.let_age(cycles);
+}
+
+/// Repeats one operation, and refuses each of its requests in turn. The collector then goes on by itself for a while, since
+/// the next refusal would set off a full collection, which repairs what this one has left wrong.
+pub fn sweep_refusals(heap: &mut Heap<'_>, count: usize) {
+    let (holder, is_new) = (edits::any_object(heap, true), heap.rng.u8(..4) > 0);
+    let first = if heap.rng.u8(..5) == 0 { heap.rng.u32(..80) } else { 0 };
+    // A second refusal makes the operation fail. An object is old after three cycles.
+    let refused = weighted(heap.rng.u8(..), &[(3, 1), (1, 2)]);
+    let cycles = weighted(heap.rng.u8(..), &[(1, 1), (1, 2), (6, 3)]);
+    heap.let_age(1);
+    for skip in (first..).take(count) {
+        let refuse = GraphOp::Refuse { refusal: Refusal { skip, count: refused, every: 1 }, lasting: false };
+        is_new.then(|| heap.emit(refuse));
+        let target = heap.allocate(1, Hold::Strong, false);
+        (!is_new).then(|| heap.emit(refuse));
+        heap.any_slot(holder).into_iter().for_each(|slot| heap.store(holder, slot, target));
+        heap.let_age(cycles);
+    }
 }
 
 /// A few rounds in each of which the collector begins to work, and the mutators move objects. A schedule has only a few
