@@ -41,6 +41,19 @@ fn each_race_is_found_and_then_shows_every_time() {
 
 /// Replays a controlled trace on an allocator that loses an update if a call stops between its load and its store. It has
 /// no plain access to shared memory, so its points are the same with any compiler.
+#[test]
+fn a_program_stops_a_call_or_an_exit_at_each_line_that_its_trace_names() {
+    let lab = Lab::new();
+    lab.manifest("it.toml", "racy_exit.c", "rewinds", "prefix = 'bump_'");
+    let [first, second] =
+        [3, 4].map(|line| format!("t1 preempt function=_exit_of_thread line=+{line} kind=load events=1"));
+    let calls = "t1 detach; t2 alloc o2 size=8; t2 alloc o3 size=8; t0 alloc o4 size=8";
+    lab.trace("it.txt", &format!("concurrency controlled; attach; t1 alloc o1 size=8; {first}; {second}; {calls}"));
+    let found = lab.run("minimize it.txt -a it.toml -o same.txt --time 0s --json").json();
+    assert_eq!(found["signature"], "overlap", "{found:#}");
+    assert_eq!(["rewinds", ""].map(|defect| lab.reproduce(&found["reproducer"], defect)), [1, 0]);
+}
+
 fn replay_lost_update(lines: &str) -> serde_json::Value {
     let lab = Lab::new();
     lab.manifest("it.toml", "lost_update.c", "", "[contract]\nreclaims = false");

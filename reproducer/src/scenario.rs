@@ -78,7 +78,6 @@ pub fn write(failure: &Failure<'_>, mut lines: Vec<(Event, Statements)>) -> Scen
                     false => format!("PAUSED({thread}, {number}, {call});"),
                 })
             }
-            Move::Advance if exits => None,
             Move::Advance | Move::Resume if let Some(number) = paused[own] => {
                 pauses[number].steps.push(steps);
                 match next {

@@ -171,7 +171,13 @@ __attribute__((constructor)) static void share_paths(void) {
 static __thread pthread_key_t late_key;
 
 static void end_exit(void *round) {
-    (long)round < 4 ? (void)pthread_setspecific(late_key, (char *)round + 1) : (pthread_key_delete(late_key), end_pause());
+    if ((long)round < 4)
+        return (void)pthread_setspecific(late_key, (char *)round + 1);
+    pthread_key_delete(late_key);
+    /* This thread never comes to the lines of its further steps. */
+    while (*stepper.call->resumes)
+        stay(stepper.call);
+    end_pause();
 }
 
 static void begin_exit(const struct place *at, int number, long round) {

@@ -92,6 +92,7 @@ pub fn generate(
         match phase.share {
             ..96 => shapes::probe(&mut heap),
             96..160 => heap.let_age(1 + phase.share % 3),
+            160..192 => shapes::probe_twice(&mut heap),
             _ => {}
         }
     }

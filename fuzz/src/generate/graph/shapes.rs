@@ -264,6 +264,15 @@ pub fn probe(heap: &mut Heap<'_>) {
     heap.let_age(cycles);
 }
 
+/// Lets the heap come to rest, and then takes one new object through two barriers. Any other store might hide what they miss.
+pub fn probe_twice(heap: &mut Heap<'_>) {
+    for _ in 0..2 {
+        heap.let_age(3);
+        edits::relay(heap);
+    }
+    heap.let_age(2);
+}
+
 /// Repeats one operation, and refuses each of its requests in turn. The collector then goes on by itself for a while, since
 /// the next refusal would set off a full collection, which repairs what this one has left wrong.
 pub fn sweep_refusals(heap: &mut Heap<'_>, count: usize) {
