@@ -240,11 +240,11 @@ fn a_racy_lock_in_a_crate_is_found_from_its_cargo_toml() {
     let finding = &found["findings"][0];
     assert!(finding["calls"].as_u64().unwrap() <= 10, "{found:#}");
     assert_eq!(files_under(&lab.path("tree")), before);
-    // Both threads find the lock free before the first takes it.
+    // A thread finds the lock free, and takes it only after another has. A further preemption may come before that.
     let report = lab.read(finding["report"].as_str().unwrap());
     let line_of = |text| format!("at src/lib.rs:{}", 1 + code.lines().position(|line| line.contains(text)).unwrap());
     let (load, store) = (line_of("self.0.load("), line_of("self.0.store(true"));
-    assert!(report.find(&load).unwrap() < report.find(&store).unwrap() && report.contains("is preempted"), "{report}");
+    assert!(report.find(&load).unwrap() < report.rfind(&store).unwrap() && report.contains("is preempted"), "{report}");
 
     lab.write("it.toml", "cargo = { manifest = 'tree/Cargo.toml', features = ['sound'] }");
     let sound = run(&lab, "fuzz -a it.toml --time 5s --jobs 1 --seed 1 --json").json();

@@ -173,7 +173,7 @@ fn allocators_are_found_as_other_distributions_lay_them_out() {
 }
 
 #[test]
-fn lua_is_found_under_each_name_and_only_in_its_own_version() {
+fn lua_is_found_under_each_name_and_only_in_the_known_versions() {
     let lab = Lab::new();
     if !lab.has_allocator("lua") {
         return;
@@ -188,7 +188,7 @@ fn lua_is_found_under_each_name_and_only_in_its_own_version() {
 
     let header = include_str!("../candidate/collectors/lua/library.h");
     let names = header.lines().filter_map(|line| line.trim().strip_prefix("X(")?.split(", ").nth(1));
-    lab.write("lua.c", names.map(|name| format!("double {name}(void) {{ return 505; }}\n")).collect::<String>());
+    lab.write("lua.c", names.map(|name| format!("double {name}(void) {{ return 506; }}\n")).collect::<String>());
     shell(&lab, "cc -shared -fPIC lua.c -o liblua.so");
     let row = listed(&lab, "./liblua.so", "LD_LIBRARY_PATH", &[]);
     assert!(row["available"] == false && row.to_string().contains("the interface of Lua 5.4"), "{row}");

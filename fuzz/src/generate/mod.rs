@@ -270,8 +270,12 @@ mod tests {
     }
 
     fn is_ever_generated(is_wanted: impl Fn(&Trace, usize) -> bool) -> bool {
+        is_among(20_000, is_wanted)
+    }
+
+    fn is_among(traces: usize, is_wanted: impl Fn(&Trace, usize) -> bool) -> bool {
         let (generator, rng) = (generator(Contract::default()), &mut fastrand::Rng::with_seed(1));
-        let mut traces = (0..2000).map(|_| generator.generate(&Recipe::decode(&recipe::random(rng))));
+        let mut traces = (0..traces).map(|_| generator.generate(&Recipe::decode(&recipe::random(rng))));
         traces.any(|trace| (1..trace.events.len()).any(|index| is_wanted(&trace, index)))
     }
 
@@ -287,7 +291,7 @@ mod tests {
     fn the_last_round_of_destructors_is_reached_and_no_thread_starts_after_it() {
         let is_last_round = |trace: &Trace, index: usize| trace.events[index].op == Op::Destructor { round: 4 };
         assert!(is_ever_generated(is_last_round));
-        assert!(!is_ever_generated(|trace, index| {
+        assert!(!is_among(2000, |trace, index| {
             is_last_round(trace, index) && trace.events[index..].iter().any(|event| event.op == Op::Attach)
         }));
     }
