@@ -130,6 +130,17 @@ pub fn folder_for(parent: &Path, candidate: &Candidate, signature: &Signature) -
     Ok(parent.join(format!("{}-{:.8}", lma_corpus::plain_name(&signature.to_string()), candidate.build_id()?)))
 }
 
+/// Adds a number where needed. A signature can have several causes, and long ones are cut to the same name.
+pub fn unused(folder: PathBuf, taken: &[&Path]) -> PathBuf {
+    let numbered = |number: u32| {
+        let mut name = folder.clone().into_os_string();
+        name.push(format!("-{number}"));
+        PathBuf::from(name)
+    };
+    let mut names = std::iter::once(folder.clone()).chain((2..).map(numbered));
+    names.find(|name| !taken.contains(&name.as_path())).expect("the numbers never end")
+}
+
 pub fn save_in(folder: &Path, candidate: &Candidate, reduced: &Reduced) -> anyhow::Result<Reported> {
     let Reduced { trace, finding, rate, .. } = reduced;
     let build_id = candidate.build_id()?;
@@ -221,5 +232,16 @@ mod tests {
     fn text_cannot_end_its_own_quotation() {
         assert_eq!(super::inline("a`b\n# c"), "`` a`b # c ``");
         assert_eq!(super::block("```\n<b>"), "````\n```\n<b>\n````");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_two_findings_share_a_folder() {
+        let taken = ["a", "a-2", "b"].map(Path::new);
+        assert_eq!(["a", "b", "c"].map(|name| unused(name.into(), &taken)), ["a-3", "b-2", "c"].map(PathBuf::from));
     }
 }

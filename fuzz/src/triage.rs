@@ -20,7 +20,7 @@ use crate::cause::Cause;
 use crate::confirm::{confirm, is_racy};
 use crate::costs::Costs;
 use crate::reduce::{Growth, prove_leak};
-use crate::report::{folder_for, save_in};
+use crate::report::{folder_for, save_in, unused};
 use crate::shrink::is_short_enough;
 use crate::unroll::with_idle_time;
 use crate::{Reduced, Reported};
@@ -314,9 +314,9 @@ impl<'a> Triage<'a> {
             return Ok(());
         }
         let candidate = self.replayers[side].candidate();
-        let mut folder = folder_for(&self.out.join("findings"), candidate, signature)?.into_os_string();
-        folder.push(if namesakes == 0 { String::new() } else { format!("-{}", namesakes + 1) });
-        let reported = save_in(folder.as_ref(), candidate, &confirmed)?;
+        let taken: Vec<_> = self.known.iter().map(Known::folder).collect();
+        let folder = unused(folder_for(&self.out.join("findings"), candidate, signature)?, &taken);
+        let reported = save_in(&folder, candidate, &confirmed)?;
         sample.trace.save(&reported.trace.with_file_name("original.lmat"))?;
         self.unfinished = Some(Sample::of(side, &confirmed));
         self.known.push(Known {
