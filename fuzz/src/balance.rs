@@ -74,6 +74,7 @@ enum Class {
     AgedThreads,
     /// These run on the candidate as it is, which gives no coverage but makes calls several times as fast.
     PlainLong,
+    PlainThreads,
 }
 
 impl Class {
@@ -119,7 +120,8 @@ impl Class {
             Class::Plain if is_controlled => 8,
             Class::Plain => 15,
             Class::Long => 3,
-            Class::PlainLong => 22,
+            Class::PlainLong => 18,
+            Class::PlainThreads => 20,
             Class::Cycles => 9,
             Class::ThreadedCycles => 12,
             Class::Faults => 10,
@@ -129,14 +131,14 @@ impl Class {
             Class::BriefThreads if is_controlled => 1,
             Class::BriefThreads => 4,
             Class::Controlled => 14,
-            Class::Contention => 46,
+            Class::Contention => 48,
             Class::BriefControlled => 10,
             Class::Lifetimes => 7,
             Class::Crowds => 7,
             Class::LargeHeaps => 4,
             Class::Releases => 10,
             Class::Aged => 7,
-            Class::BriefAged => 34,
+            Class::BriefAged => 38,
             Class::AgedThreads if is_controlled => 5,
             Class::AgedThreads => 16,
         }
@@ -204,6 +206,7 @@ impl Account {
             _ if trace.header.profile == Profile::Collector => return None,
             Class::Plain if trace.events.len() <= FEW_EVENTS => Class::BriefAged,
             Class::Plain => Class::Aged,
+            Class::Threads if trace.events.len() >= LONG_EVENTS => Class::PlainThreads,
             Class::Threads | Class::BriefThreads => Class::AgedThreads,
             Class::Long => Class::PlainLong,
             _ => return None,
@@ -217,7 +220,8 @@ impl Account {
 
     /// Whether such traces are after bugs that light checks find as well as thorough ones.
     pub fn is_for_speed(self) -> bool {
-        matches!(self.0, Class::PlainLong | Class::Contention) || self.is_aged() && matches!(self.1, Cost::Low)
+        matches!(self.0, Class::PlainLong | Class::PlainThreads | Class::Contention)
+            || self.is_aged() && matches!(self.1, Cost::Low)
     }
 
     pub fn is_cheapest(self) -> bool {
@@ -229,7 +233,7 @@ impl Account {
     }
 
     pub fn has_coverage(self) -> bool {
-        !matches!(self.0, Class::PlainLong)
+        !matches!(self.0, Class::PlainLong | Class::PlainThreads)
     }
 }
 

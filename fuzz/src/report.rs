@@ -233,11 +233,6 @@ mod tests {
         assert_eq!(super::inline("a`b\n# c"), "`` a`b # c ``");
         assert_eq!(super::block("```\n<b>"), "````\n```\n<b>\n````");
     }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
 
     #[test]
     fn no_two_findings_share_a_folder() {

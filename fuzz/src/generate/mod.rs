@@ -112,6 +112,7 @@ impl Generator {
             &[
                 (21, (TraceKind::Calls, false)),
                 (1, (TraceKind::LongRun, false)),
+                (2 * threads, (TraceKind::LongRun, true)),
                 (24 * threads, (TraceKind::Calls, true)),
                 (14 * threads * controlled, (TraceKind::Contention, true)),
                 (3 * cycles, (TraceKind::Cycles, false)),
@@ -128,6 +129,7 @@ impl Generator {
             return self.contention(&mut Rng::with_seed(FixedState::default().hash_one((head, phases))));
         }
         let schedulers: &[_] = match kind {
+            TraceKind::LongRun => &[(1, Free), (3, Jittered)],
             TraceKind::Cycles => &[(4, Serial), (1, Free)],
             TraceKind::Crowds => &[(6, Serial), (1, Free), (1, Jittered)],
             _ => &[(1, Serial), (2, Free), (5, Jittered), (32 * controlled, Controlled)],
@@ -170,6 +172,7 @@ impl Generator {
                 state.requests.keep_to_one_size();
             }
             let shapes = match kind {
+                TraceKind::LongRun if is_threaded => long_runs::THREADED_SHAPES,
                 TraceKind::LongRun => long_runs::SHAPES,
                 TraceKind::Crowds => crowds::SHAPES,
                 TraceKind::LargeHeap => large_heaps::SHAPES,
