@@ -15,7 +15,7 @@ const CALLS: usize = 70_000;
 
 /// A small heap that is reused all the time, and so costs no page faults.
 fn long_life(state: &mut PhaseState<'_>) {
-    let ceiling = weighted(state.phase.setup, &[(1, 256), (2, 2 << 10), (3, 32 << 10), (1, 256 << 10)]);
+    let ceiling = weighted(state.phase.setup, &[(6, 256), (3, 2 << 10), (2, 32 << 10), (1, 256 << 10)]);
     state.requests.keep_below(ceiling);
     if state.rng.bool() {
         state.requests.vary_size_class();
