@@ -2,7 +2,7 @@
 """Runs the lab and its two peers on defects in real allocators, and prints what each finds and how soon.
 
     cargo build --release
-    bench/planted.py                                  # all but the quarter that is set aside
+    bench/planted.py                                  # all but those that are set aside
     bench/planted.py jemalloc races --seeds 1 --first --tools lab
     bench/planted.py sound --seconds 600              # the allocators without a defect
     bench/planted.py --witnesses all

@@ -228,6 +228,8 @@ fn markdown(reported: &Reported, reduced: &Reduced, candidate: &Candidate, progr
 
 #[cfg(test)]
 mod tests {
+    use super::{Path, PathBuf, unused};
+
     #[test]
     fn text_cannot_end_its_own_quotation() {
         assert_eq!(super::inline("a`b\n# c"), "`` a`b # c ``");
