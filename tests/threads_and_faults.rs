@@ -47,7 +47,9 @@ fn a_program_stops_a_call_or_an_exit_at_each_line_that_its_trace_names() {
     lab.manifest("it.toml", "racy_exit.c", "rewinds", "prefix = 'bump_'");
     let [first, second] =
         [3, 4].map(|line| format!("t1 preempt function=_exit_of_thread line=+{line} kind=load events=1"));
-    let calls = "t1 detach; t2 alloc o2 size=8; t2 alloc o3 size=8; t0 alloc o4 size=8";
+    // An exit from the last round of destructors cannot be stopped.
+    let late = format!("t2 destructor round=4; {}; t2 detach", [&first[..]; 2].join(";").replace("t1", "t2"));
+    let calls = format!("t1 detach; t2 alloc o2 size=8; t2 alloc o3 size=8; {late}; t0 alloc o4 size=8");
     lab.trace("it.txt", &format!("concurrency controlled; attach; t1 alloc o1 size=8; {first}; {second}; {calls}"));
     let found = lab.run("minimize it.txt -a it.toml -o same.txt --time 0s --json").json();
     assert_eq!(found["signature"], "overlap", "{found:#}");

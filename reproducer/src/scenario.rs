@@ -86,6 +86,7 @@ pub fn write(failure: &Failure<'_>, mut lines: Vec<(Event, Statements)>) -> Scen
                     _ => Some(format!("RESUMED({thread}, {});", joined(&statements.after))),
                 }
             }
+            Move::Advance => None,
             _ if exits => exit("EXIT"),
             _ if let Op::Destructor { round } = *op
                 && *thread != 0
