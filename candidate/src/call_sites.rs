@@ -31,7 +31,8 @@ pub fn call_sites(library: &Path) -> std::io::Result<Vec<CallSite>> {
 }
 
 fn find(library: &Path) -> Option<Vec<CallSite>> {
-    let (symbols, bytes) = (Symbols::open(library)?, std::fs::read(library).ok()?);
+    let bytes = std::fs::read(library).ok()?;
+    let symbols = Symbols::parse(&bytes, library, true)?;
     let site = |call: Instruction| {
         let (function, line) = source_line(&symbols, call.ip());
         CallSite { offset: call.next_ip() as u32, function, line }

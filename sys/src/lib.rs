@@ -17,7 +17,7 @@ pub use debug_file::debug_files;
 pub use library::{Library, Module, interpose, loaded_modules, redirect};
 pub use mapping::{Mapping, Zeroed};
 pub use maps::{mappings, measured_mappings};
-pub use processor::{prefetch, ticks, walk_stack};
+pub use processor::{prefetch, this_processor, ticks, walk_stack};
 pub use prototype::{Base, Prototype, Variable};
 pub use region::Region;
 pub use resident::resident_parts;

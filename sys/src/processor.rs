@@ -1,7 +1,16 @@
-//! The cycle counter, the cache, and the calling thread's stack.
+//! The cycle counter, the cache, and the calling thread's processor and stack.
 
 use std::ffi::{c_int, c_void};
 use std::ops::ControlFlow;
+
+use rustix::thread::{CpuSet, sched_getcpu};
+
+/// Only the processor that the calling thread is on.
+pub fn this_processor() -> CpuSet {
+    let mut only = CpuSet::new();
+    only.set(sched_getcpu());
+    only
+}
 
 pub fn ticks() -> u64 {
     // SAFETY: every x86-64 processor has the instruction.

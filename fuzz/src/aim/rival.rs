@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use lmatrace::{At, DESTRUCTOR_ROUNDS, Event, Header, Location, ObjectId, Op, ThreadId, Trace};
 
 use super::stops::{probe_count, size_at};
-use crate::generate::{magnitude, weighted};
+use crate::generate::{Live, magnitude, weighted};
 
 const MOST_CALLS: u64 = 12;
 /// The blocks of one size mostly lie in pages of so many bytes, and a contest makes at most so many to fill one.
@@ -40,13 +40,6 @@ pub fn is_possible(trace: &Trace) -> bool {
 const DEEDS: [(u32, Deed); 5] =
     [(4, Deed::Allocate), (3, Deed::Free), (1, Deed::Exit), (1, Deed::Maintain), (4, Deed::Recycle)];
 
-#[derive(Clone, Copy)]
-struct Block {
-    object: ObjectId,
-    size: u64,
-    owner: ThreadId,
-}
-
 /// A trace that is being extended around a stopped call, and its state so far.
 struct Contest<'a> {
     events: Vec<Event>,
@@ -56,7 +49,7 @@ struct Contest<'a> {
     has_remote_frees: bool,
     running: Vec<ThreadId>,
     /// Those that `free` may take.
-    blocks: Vec<Block>,
+    blocks: Vec<Live>,
     /// The new thread that takes the place of each one that has been made to exit.
     heirs: HashMap<ThreadId, ThreadId>,
     latest_thread: ThreadId,
@@ -64,14 +57,23 @@ struct Contest<'a> {
     rng: &'a mut Rng,
 }
 
-impl Contest<'_> {
+impl<'a> Contest<'a> {
+    /// Takes no event yet.
+    fn new(trace: &Trace, position: usize, has_remote_frees: bool, rng: &'a mut Rng) -> Option<Self> {
+        let (call, size) = (trace.events[position], size_at(trace, position)?);
+        let (events, running, blocks, heirs) = Default::default();
+        let latest_thread = trace.events.iter().map(|event| event.thread).max()?;
+        let latest_object = trace.ops().filter_map(|op| op.object()).max().unwrap_or(0);
+        Some(Self { events, call, size, has_remote_frees, running, blocks, heirs, latest_thread, latest_object, rng })
+    }
+
     fn push(&mut self, event @ Event { thread, op, .. }: Event) {
         self.running.retain(|&other| other != thread);
         self.running.extend((op != Op::Detach).then_some(thread));
         if let Some(object) = op.object().filter(|_| op.is_call()) {
             self.blocks.retain(|block| block.object != object);
             let size = op.size().filter(|_| !matches!(op, Op::Call(_)) && !op.failed());
-            self.blocks.extend(size.map(|size| Block { object, size, owner: thread }));
+            self.blocks.extend(size.map(|size| Live { object, size, owner: thread }));
         }
         self.events.push(event);
     }
@@ -113,7 +115,7 @@ impl Contest<'_> {
         }
     }
 
-    fn may_free(&self, thread: ThreadId, block: &Block) -> bool {
+    fn may_free(&self, thread: ThreadId, block: &Live) -> bool {
         self.has_remote_frees || block.owner == thread
     }
 
@@ -121,7 +123,7 @@ impl Contest<'_> {
         let (own, mut blocks) = (self.call.op.object(), self.blocks.clone());
         blocks.retain(|block| Some(block.object) != own && self.may_free(thread, block));
         // Blocks of one size that were allocated at about the same time share a page.
-        let distance = |block: &Block| own.map_or(0, |own| own.abs_diff(block.object));
+        let distance = |block: &Live| own.map_or(0, |own| own.abs_diff(block.object));
         blocks.sort_by_cached_key(|block| (block.size != self.size, distance(block) * self.rng.u64(1..4)));
         blocks.iter().take(count).for_each(|block| self.push(Event::new(thread, Op::free(block.object))));
     }
@@ -183,17 +185,6 @@ impl Contest<'_> {
                 self.push(Event::new(thread, Op::free(block.object)));
             }
         }
-    }
-}
-
-impl<'a> Contest<'a> {
-    /// Takes no event yet.
-    fn new(trace: &Trace, position: usize, has_remote_frees: bool, rng: &'a mut Rng) -> Option<Self> {
-        let (call, size) = (trace.events[position], size_at(trace, position)?);
-        let (events, running, blocks, heirs) = Default::default();
-        let latest_thread = trace.events.iter().map(|event| event.thread).max()?;
-        let latest_object = trace.ops().filter_map(|op| op.object()).max().unwrap_or(0);
-        Some(Self { events, call, size, has_remote_frees, running, blocks, heirs, latest_thread, latest_object, rng })
     }
 
     /// What the stopped call has in hand may have to be given up, and then be used again.

@@ -24,6 +24,7 @@ use lmatrace::{Op, Site, Trace};
 use crate::recipe::{Phase, Recipe};
 use crate::size_classes::SizeClasses;
 use builder::Builder;
+pub use builder::Live;
 use contention::{Contention, Features};
 pub use functions::Functions;
 use requests::Requests;

@@ -185,9 +185,7 @@ fn bind(
 /// Threads that run one at a time switch ten times as fast on one processor, and faster still if one that is woken
 /// waits until the other has gone to sleep. This is only an optimisation, so a failure is ignored.
 fn stay_on_one_processor() {
-    let mut only = rustix::thread::CpuSet::new();
-    only.set(rustix::thread::sched_getcpu());
-    rustix::thread::sched_setaffinity(None, &only).ok();
+    rustix::thread::sched_setaffinity(None, &lma_sys::this_processor()).ok();
     // SAFETY: zeros are the only parameters that this policy takes.
     unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
 }

@@ -156,9 +156,13 @@ fn ephemerons(heap: &mut Heap<'_>, count: usize) {
     heap.emit(GraphOp::Unroot { object: keys });
 }
 
+fn store_in(heap: &mut Heap<'_>, holder: ObjectId, target: ObjectId) {
+    heap.any_slot(holder).into_iter().for_each(|slot| heap.store(holder, slot, target));
+}
+
 fn give_new_target(heap: &mut Heap<'_>, holder: ObjectId) {
     let target = heap.allocate(0, Hold::Strong, false);
-    heap.any_slot(holder).into_iter().for_each(|slot| heap.store(holder, slot, target));
+    store_in(heap, holder, target);
 }
 
 fn pass_time(heap: &mut Heap<'_>) {
@@ -182,7 +186,7 @@ fn ages(heap: &mut Heap<'_>) {
             give_new_target(heap, object);
         }
         let target = edits::any_object(heap, false);
-        heap.any_slot(holder).into_iter().for_each(|slot| heap.store(holder, slot, target));
+        store_in(heap, holder, target);
         previous = Some(target);
         if let Some(&object) = [holder, target].get(heap.rng.usize(..10)) {
             let resurrects = heap.rng.bool();
@@ -219,7 +223,7 @@ fn island(heap: &mut Heap<'_>) {
         match heap.rng.u8(..8) {
             0..=3 => {
                 let target = if heap.rng.u8(..3) == 0 { edits::any_object(heap, false) } else { other };
-                heap.any_slot(object).into_iter().for_each(|slot| heap.store(object, slot, target));
+                store_in(heap, object, target);
             }
             4 | 5 => {
                 let resurrects = heap.rng.u8(..3) != 0;
@@ -287,7 +291,7 @@ pub fn sweep_refusals(heap: &mut Heap<'_>, count: usize) {
         is_new.then(|| heap.emit(refuse));
         let target = heap.allocate(1, Hold::Strong, false);
         (!is_new).then(|| heap.emit(refuse));
-        heap.any_slot(holder).into_iter().for_each(|slot| heap.store(holder, slot, target));
+        store_in(heap, holder, target);
         heap.let_age(cycles);
     }
 }

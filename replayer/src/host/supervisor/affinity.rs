@@ -6,7 +6,7 @@
 use std::cell::Cell;
 
 use rustix::process::Pid;
-use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 thread_local! {
     /// The worker that this thread stays with, and the processors that both had before.
@@ -16,8 +16,7 @@ thread_local! {
 pub fn stay_with(worker: Pid) {
     if SHARED.get().is_none_or(|(pid, _)| pid != worker) {
         part();
-        let mut only = CpuSet::new();
-        only.set(sched_getcpu());
+        let only = lma_sys::this_processor();
         SHARED.set(sched_getaffinity(None).ok().map(|all| (worker, all)));
         [None, Some(worker)].into_iter().for_each(|pid| _ = sched_setaffinity(pid, &only));
     }
