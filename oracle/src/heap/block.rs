@@ -109,15 +109,25 @@ impl Block {
     }
 
     #[inline(never)]
-    fn find_in_large<T>(self, depth: Depth<'_>, visit: impl FnMut(Range<usize>) -> Option<T>) -> Option<T> {
+    fn find_in_large<T>(self, depth: Depth<'_>, mut visit: impl FnMut(Range<usize>) -> Option<T>) -> Option<T> {
         let Self { size, usable, .. } = self;
         let head = usable.min(depth.whole);
-        let pieces = (0..head).step_by(PIECE).map(|start| start..head.min(start + PIECE));
-        let samples = (size > head).then(|| payload::samples(size, head)).into_iter().flatten();
-        let slack = [size.max(head), usable.saturating_sub(SLACK_ENDS)].into_iter().filter(|_| usable > size.max(head));
-        let slack = slack.map(|start| start / 8 * 8..usable.min(start + SLACK_ENDS));
-        depth.progress.fetch_add(1, Relaxed);
-        pieces.inspect(|_| _ = depth.progress.fetch_add(1, Relaxed)).chain(samples).chain(slack).find_map(visit)
+        // One chain of all the parts would take longer than the samples of a block do.
+        let mut found = None;
+        let mut is_found = |part| {
+            found = visit(part);
+            found.is_some()
+        };
+        let is_found_in_piece = |start: usize| {
+            // All threads share the counter, and a short piece is over before a watchdog could notice.
+            (head >= PIECE / 16).then(|| depth.progress.fetch_add(1, Relaxed));
+            is_found(start..head.min(start + PIECE))
+        };
+        let slack = [size.max(head), usable.saturating_sub(SLACK_ENDS)];
+        _ = (0..head).step_by(PIECE).any(is_found_in_piece)
+            || size > head && payload::samples(size, head).any(&mut is_found)
+            || usable > slack[0] && slack.iter().any(|&start| is_found(start / 8 * 8..usable.min(start + SLACK_ENDS)));
+        found
     }
 
     #[inline(always)]
