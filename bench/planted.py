@@ -34,6 +34,8 @@ class Run:
     others: list[str] = field(default_factory=list)
     """Findings that the sound build has too."""
     traces: int = 0
+    found_by: list[str] = field(default_factory=list)
+    """The kind of trace that met that finding, and the way in which it was preempted."""
 
 
 def parsed(output: str, errors: str) -> dict[str, Any]:
@@ -56,7 +58,7 @@ def passes(args: argparse.Namespace, trace: str | Path, manifest: Path) -> bool:
 def fuzz(args: argparse.Namespace, manifest: Path, out: Path, seed: int, stops: bool) -> dict[str, Any]:
     shutil.rmtree(out, ignore_errors=True)
     command = [args.lab, "fuzz", "-a", manifest, "-o", out, "--json", f"--time={args.seconds}s", f"--seed={seed}", "--jobs=1"]
-    command += ["--max-findings=1"] * stops
+    command += ["--max-findings=1"] * stops + [f"--without={name}" for name in args.without]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as search:
         is_stopping = not stops
         while True:
@@ -78,7 +80,8 @@ def run_lab(args: argparse.Namespace, builds: Builds, case: Case, seed: int, sto
     for finding in sorted(result["findings"], key=lambda finding: finding["found_after"]):
         if (not case.kinds or finding["kind"] in case.kinds) and (case.is_sound or passes(args, finding["trace"], sound)):
             # The proof of a leak can end after the search has.
-            run.seconds = finding["found_after"] if run.seconds is None and finding["found_after"] <= args.seconds else run.seconds
+            if run.seconds is None and finding["found_after"] <= args.seconds:
+                run.seconds, run.found_by = finding["found_after"], finding.get("found_by", [])
             run.signatures.append(finding["signature"])
         else:
             run.others.append(finding["signature"])
@@ -103,7 +106,8 @@ def run_peer(args: argparse.Namespace, builds: Builds, case: Case, seed: int, to
 
 def run_or_recall(args: argparse.Namespace, builds: Builds, case: Case, seed: int, tool: str) -> Run:
     """All runs together take hours, so each is kept in `--results` and made only once."""
-    kept = args.results and args.results / f"{tool}-{case.name}-{seed}-{args.seconds}s{'-first' * (args.first and tool == 'lab')}.json"
+    settings = ["first"] * args.first + [f"without-{name}" for name in args.without] if tool == "lab" else []
+    kept = args.results and args.results / ("-".join([tool, case.name, str(seed), f"{args.seconds}s", *settings]) + ".json")
     if kept and kept.exists():
         return Run(**json.loads(kept.read_text()))
     run = run_lab(args, builds, case, seed, args.first) if tool == "lab" else run_peer(args, builds, case, seed, tool)
@@ -165,6 +169,19 @@ def compare(args: argparse.Namespace, builds: Builds, cases: list[Case]) -> None
         print(f"\nA defect that the lab finds gives {statistics.mean(counts):.2f} findings.")
 
 
+def ablate(args: argparse.Namespace, builds: Builds, cases: list[Case]) -> None:
+    """A defect that something else met first on any seed does not need a method, so only the others are run without it."""
+    seeds = range(args.first_seed, args.first_seed + args.seeds)
+    runs = {case.name: [run for seed in seeds if (run := run_or_recall(args, builds, case, seed, "lab")).found_by] for case in cases}
+    print("| method | searches in which it was first | defects for which it always was | of those, missed without it |\n|---|---|---|---|")
+    for name in sorted({name for row in runs.values() for run in row for name in run.found_by}):
+        without = argparse.Namespace(**vars(args) | {"without": [name]})
+        own = [case for case in cases if runs[case.name] and all(name in run.found_by for run in runs[case.name])]
+        missed = [case.name for case in own if run_or_recall(without, builds, case, args.first_seed, "lab").seconds is None]
+        firsts = sum(name in run.found_by for row in runs.values() for run in row)
+        print(f"| {name} | {firsts} | {len(own)} | {', '.join(missed)} |", flush=True)
+
+
 def select(names: list[str]) -> list[Case]:
     def is_meant(case: Case, name: str) -> bool:
         if case.is_sound:
@@ -188,6 +205,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=int, default=30)
     parser.add_argument("--cores", type=int, default=2, help="every tool gets the same ones; the lab runs one job")
     parser.add_argument("--first", action="store_true", help="stop each search at its first finding, and do not reduce that")
+    parser.add_argument("--without", nargs="+", default=[], metavar="METHOD", help="kinds of trace or ways to preempt to leave out")
+    parser.add_argument("--ablation", action="store_true", help="leave out each of those in turn, and print what is then missed")
     parser.add_argument("--witnesses", action="store_true", help="check that each defect can be reached, and search for none")
     parser.add_argument("--results", type=Path, help="a folder that keeps each run, so that a later call goes on from there")
     parser.add_argument("--lab", type=Path, default=ROOT / "target/release/lma-lab")
@@ -200,7 +219,7 @@ def main() -> None:
     if args.witnesses:
         print("| defect | its witness shows | it passes on the sound build |\n|---|---|---|")
         raise SystemExit(not all([check_witness(args, builds, case) for case in cases if not case.is_sound]))
-    compare(args, builds, cases)
+    (ablate if args.ablation else compare)(args, builds, cases)
 
 
 if __name__ == "__main__":

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use indicatif::{HumanBytes, HumanCount, ProgressBar};
 use lma_campaign::Run;
-use lma_fuzz::Reported;
 use lma_fuzz::coverage::Coverage;
 use lma_fuzz::engine::{self, Engine};
 use lma_fuzz::session::{self, Counts, Observer, Outcome, Plan};
+use lma_fuzz::{Method, Reported};
 use lma_replayer::Status;
 use lma_replayer::candidate::Error;
 
@@ -49,6 +49,9 @@ pub struct Args {
     /// Inject no failures of mmap and its relatives
     #[arg(long)]
     no_faults: bool,
+    /// Leave out these kinds of trace or ways to preempt, to measure what they alone find
+    #[arg(long, value_name = "NAME", value_delimiter = ',', hide = true)]
+    without: Vec<Method>,
     /// The folder for the findings
     #[arg(short, long, value_name = "DIR", default_value = corpus::OUT)]
     output: PathBuf,
@@ -139,6 +142,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
                 max_findings: args.max_findings.get(),
                 threads: !args.no_threads,
                 faults: !args.no_faults,
+                without: args.without,
                 corpus,
                 out: args.output,
             };

@@ -11,13 +11,13 @@ use lmatrace::graph::{GraphOp, WAYS};
 use lmatrace::{Concurrency, Op, Profile, Trace};
 use strum::{EnumCount, EnumIter, IntoEnumIterator};
 
+use crate::method::{Class, Method};
 use crate::recipe;
 
 /// How far a kind of trace may exceed its fair time, for each unit of its share.
 const SLACK: Duration = Duration::from_millis(3);
 /// The most inputs skipped in a row, since the engine may rarely offer the kind that is behind.
 const MOST_SKIPS: u32 = 200;
-const SKIPS_FOR_A_COST: u32 = 12;
 
 /// Most of what an engine chooses is passed over, after a trace has been generated for it. So it chooses about this often.
 #[cfg(any(test, feature = "libfuzzer"))]
@@ -39,6 +39,7 @@ const FEW_EVENTS: usize = 20;
 const LONG_GRAPH_EVENTS: usize = 400;
 /// More threads at once than any shape but a crowd starts.
 const CROWD: isize = 12;
+const MAPPED_BYTES: u64 = 256 << 10;
 const LARGE_BYTES: u64 = 4 << 30;
 
 /// Rough costs of an event, of one that may switch threads, and of a page, and the most for a trace of low cost.
@@ -50,32 +51,6 @@ const LOW_NANOS: u64 = 300_000;
 const MAPPED_ALIGN: u64 = 1 << 20;
 const PAGES_OF_A_MAPPING: u64 = 30;
 const PAGE: u64 = lma_sys::PAGE as u64;
-
-#[derive(Clone, Copy, Debug, EnumCount, EnumIter)]
-enum Class {
-    Plain,
-    Long,
-    Cycles,
-    ThreadedCycles,
-    Faults,
-    Sweeps,
-    Threads,
-    BriefThreads,
-    Controlled,
-    BriefControlled,
-    Contention,
-    Lifetimes,
-    Crowds,
-    LargeHeaps,
-    Releases,
-    /// These run on a heap that other traces have used.
-    Aged,
-    BriefAged,
-    AgedThreads,
-    /// These run on the candidate as it is, which gives no coverage but makes calls several times as fast.
-    PlainLong,
-    PlainThreads,
-}
 
 impl Class {
     fn of(trace: &Trace) -> Self {
@@ -90,6 +65,7 @@ impl Class {
             _ if is_cycle && release::is_asked_for(trace.ops()) => Class::Releases,
             _ if is_crowded(trace) => Class::Crowds,
             _ if !is_cycle && has(|event| matches!(event.op, Op::Idle { .. })) => Class::Lifetimes,
+            _ if !is_threaded && !is_cycle && is_of_large_blocks(trace) => Class::LargeBlocks,
             _ if has(|event| event.op.injects()) => Class::Faults,
             // Only in contention traces does the main thread make calls.
             Concurrency::Controlled if has(|event| event.thread == 0 && event.op.is_call()) => Class::Contention,
@@ -117,36 +93,40 @@ impl Class {
 
     fn share(self, is_controlled: bool) -> u32 {
         match self {
-            Class::Plain if is_controlled => 8,
+            Class::Plain if is_controlled => 6,
             Class::Plain => 15,
-            Class::Long => 3,
-            Class::PlainLong => 32,
-            Class::PlainThreads => 20,
+            Class::Long => 2,
+            Class::PlainLong => 8,
+            Class::Stress => 56,
+            Class::ThreadedStress if is_controlled => 10,
+            Class::ThreadedStress => 30,
+            Class::ControlledStress => 44,
             Class::Cycles => 9,
-            Class::ThreadedCycles => 12,
+            Class::ThreadedCycles => 14,
             Class::Faults => 10,
             Class::Sweeps => 3,
             Class::Threads if is_controlled => 3,
             Class::Threads => 16,
             Class::BriefThreads if is_controlled => 1,
             Class::BriefThreads => 4,
-            Class::Controlled => 14,
-            Class::Contention => 50,
-            Class::BriefControlled => 10,
+            Class::Controlled => 5,
+            Class::Contention => 64,
+            Class::BriefControlled => 14,
             Class::Lifetimes => 7,
-            Class::Crowds => 7,
-            Class::LargeHeaps => 4,
+            Class::Crowds => 8,
+            Class::LargeBlocks => 14,
+            Class::LargeHeaps => 6,
             Class::Releases => 10,
-            Class::Aged => 7,
-            Class::BriefAged => 40,
-            Class::AgedThreads if is_controlled => 5,
+            Class::Aged => 6,
+            Class::BriefAged => 8,
+            Class::AgedThreads if is_controlled => 4,
             Class::AgedThreads => 16,
         }
     }
 }
 
 /// Within each class, the cheap traces get their share too. Otherwise a few that touch much memory would take nearly all.
-#[derive(Clone, Copy, Debug, EnumCount, EnumIter)]
+#[derive(Clone, Copy, Debug, PartialEq, EnumCount, EnumIter)]
 pub enum Cost {
     Low,
     Medium,
@@ -179,9 +159,9 @@ impl Cost {
 
     fn share(self, class: Class) -> u32 {
         match self {
-            // These two classes are there for their speed.
-            Cost::Low if matches!(class, Class::BriefAged) => 40,
+            // This class is there for its speed.
             Cost::Medium if matches!(class, Class::PlainLong) => 40,
+            Cost::MostlyPages if matches!(class, Class::LargeBlocks) => 20,
             Cost::Low => 11,
             Cost::Medium => 6,
             Cost::MostlyPages => 3,
@@ -191,7 +171,7 @@ impl Cost {
 
 /// What a trace's time is charged to.
 #[derive(Clone, Copy, Debug)]
-pub struct Account(Class, pub Cost);
+pub struct Account(pub Class, pub Cost);
 
 impl Account {
     pub const SWEEPS: Self = Self(Class::Sweeps, Cost::Medium);
@@ -206,7 +186,6 @@ impl Account {
             _ if trace.header.profile == Profile::Collector => return None,
             Class::Plain if trace.events.len() <= FEW_EVENTS => Class::BriefAged,
             Class::Plain => Class::Aged,
-            Class::Threads if trace.events.len() >= LONG_EVENTS => Class::PlainThreads,
             Class::Threads | Class::BriefThreads => Class::AgedThreads,
             Class::Long => Class::PlainLong,
             _ => return None,
@@ -220,7 +199,8 @@ impl Account {
 
     /// Whether such traces are after bugs that light checks find as well as thorough ones.
     pub fn is_for_speed(self) -> bool {
-        matches!(self.0, Class::PlainLong | Class::PlainThreads | Class::Contention)
+        !self.has_coverage()
+            || matches!(self.0, Class::Contention | Class::ControlledStress)
             || self.is_aged() && matches!(self.1, Cost::Low)
     }
 
@@ -233,27 +213,14 @@ impl Account {
     }
 
     pub fn has_coverage(self) -> bool {
-        !matches!(self.0, Class::PlainLong | Class::PlainThreads)
+        !matches!(self.0, Class::PlainLong | Class::Stress | Class::ThreadedStress)
     }
 }
 
-/// The time that each of some alternatives has had, and its share.
-#[derive(Clone)]
-struct Shares(Vec<(u32, Duration)>);
-
-impl Shares {
-    fn new(shares: impl Iterator<Item = u32>) -> Self {
-        Self(shares.map(|share| (share, Duration::ZERO)).collect())
-    }
-
-    fn in_play(&self) -> impl Iterator<Item = (usize, u32, Duration)> {
-        self.0.iter().enumerate().map(|(index, &(share, spent))| (index, share, spent)).filter(|it| !it.2.is_zero())
-    }
-
-    fn is_ahead(&self, index: usize) -> bool {
-        let fair = self.in_play().map(|it| it.2).sum::<Duration>() / self.in_play().map(|it| it.1).sum::<u32>().max(1);
-        self.0[index].1 > (fair + SLACK) * self.0[index].0
-    }
+/// Whether it is short, and most of its requests reach the system.
+fn is_of_large_blocks(trace: &Trace) -> bool {
+    let large = || trace.sizes().filter(|size| (MAPPED_BYTES..LARGE_BYTES / 2).contains(size)).count();
+    trace.events.len() <= 2 * BRIEF_EVENTS && large() >= 3 && 3 * large() >= trace.sizes().count()
 }
 
 fn is_crowded(trace: &Trace) -> bool {
@@ -261,45 +228,65 @@ fn is_crowded(trace: &Trace) -> bool {
     trace.ops().try_fold(0, |running, op| Some(running + change(op)).filter(|&running| running < CROWD)).is_none()
 }
 
+#[derive(Clone, Default)]
+struct Entry {
+    spent: Duration,
+    /// Its part of its class's share. It is 0 until it has had some time.
+    share: f64,
+    /// A recent input.
+    example: Vec<u8>,
+}
+
 pub struct Balance {
-    classes: Shares,
-    /// These two have an entry for each class.
-    costs: Vec<Shares>,
-    examples: Vec<[Vec<u8>; Cost::COUNT]>,
+    is_controlled: bool,
+    without: Vec<Method>,
+    /// Each account stands alone, so that one slow trace does not keep the quick ones of its class waiting.
+    entries: [[Entry; Cost::COUNT]; Class::COUNT],
+    all_shares: f64,
+    spent: Duration,
     /// By [`recipe::kind`]: the account of the latest such input, if its trace took long to generate.
     long_ones: HashMap<[u8; 2], Account>,
     skips: u32,
-    /// The class and the cost that are wanted, and for how much longer. Each kind of trace has a worker of its own, which
-    /// runs far slower until it is in the processor's caches.
-    turn: ([usize; 2], Duration),
+    /// The account that is wanted, and for how much longer. Each kind of trace has a worker of its own, which runs far
+    /// slower until it is in the processor's caches.
+    turn: Option<(Account, Duration)>,
     latest_time: Duration,
-    spent: Duration,
 }
 
 impl Balance {
-    pub fn new(is_controlled: bool) -> Self {
-        Self {
-            classes: Shares::new(Class::iter().map(|class| class.share(is_controlled))),
-            costs: Class::iter().map(|class| Shares::new(Cost::iter().map(|cost| cost.share(class)))).collect(),
-            examples: vec![Default::default(); Class::COUNT],
-            long_ones: HashMap::default(),
-            skips: 0,
-            turn: Default::default(),
-            latest_time: Duration::ZERO,
-            spent: Duration::ZERO,
-        }
+    pub fn new(is_controlled: bool, without: &[Method]) -> Self {
+        let (entries, all_shares, spent, long_ones, skips, turn, latest_time) = Default::default();
+        Self { is_controlled, without: without.into(), entries, all_shares, spent, long_ones, skips, turn, latest_time }
     }
 
-    pub fn is_ahead(&self, Account(class, cost): Account) -> bool {
+    fn entry(&self, Account(class, cost): Account) -> &Entry {
+        &self.entries[class as usize][cost as usize]
+    }
+
+    pub fn is_ahead(&self, account @ Account(class, cost): Account) -> bool {
         use Class::*;
-        // A cost that is rare in its class must not hold up the whole class.
-        let is_overdue = self.turn.0[0] == class as usize && self.skips >= SKIPS_FOR_A_COST;
-        let is_slow =
-            matches!(class, Cycles | ThreadedCycles | Crowds | Releases | Long | PlainLong | Controlled | LargeHeaps);
-        (is_slow || matches!(cost, Cost::MostlyPages)) && self.spent < HEAD_START
-            || !matches!(class, Plain | Aged | BriefAged) && self.spent < PLAIN_HEAD_START
-            || self.classes.is_ahead(class as usize)
-            || self.costs[class as usize].is_ahead(cost as usize) && !is_overdue
+        let is_slow = !account.has_coverage()
+            || matches!(class, Cycles | ThreadedCycles | Crowds | Releases | Long | Controlled | ControlledStress)
+            || matches!(cost, Cost::MostlyPages);
+        let waits_for = match class {
+            _ if self.is_off(Plain) => Duration::ZERO,
+            _ if is_slow => HEAD_START,
+            Plain | Aged | BriefAged => Duration::ZERO,
+            _ => PLAIN_HEAD_START,
+        };
+        let (spent, share) = match self.entry(account) {
+            Entry { share: 0.0, .. } => {
+                (self.entries[class as usize].iter().map(|it| it.spent).sum(), class.share(self.is_controlled).into())
+            }
+            entry => (entry.spent, entry.share),
+        };
+        self.is_off(class)
+            || self.spent < waits_for
+            || spent > (self.spent.div_f64(self.all_shares.max(1.0)) + SLACK).mul_f64(share)
+    }
+
+    fn is_off(&self, class: Class) -> bool {
+        self.without.contains(&Method::Class(class))
     }
 
     /// Whether to pass over this input without generating its trace, since the one before it of its kind was long and
@@ -320,37 +307,60 @@ impl Balance {
             SLOWLY_GENERATED_EVENTS.. => self.long_ones.insert(recipe::kind(input), account),
             _ => self.long_ones.remove(&recipe::kind(input)),
         };
-        let example = &mut self.examples[account.0 as usize][account.1 as usize];
+        let example = &mut self.entries[account.0 as usize][account.1 as usize].example;
         if !recipe::is_like(input, example) {
             *example = input.into();
         }
-        self.count_skip(self.is_ahead(account))
+        self.is_off(account.0) || self.count_skip(self.is_ahead(account))
     }
 
     /// A recent input of the kind whose turn it is. Offering more like it saves generating traces in vain. For a
     /// `fraction` that is low enough it gives none, and the engine chooses.
     #[cfg(any(test, feature = "libfuzzer"))]
     pub fn wanted(&self, fraction: f64) -> Option<&[u8]> {
-        let [class, cost] = self.turn.0;
         let is_engines = fraction < self.latest_time.div_duration_f64(CHOICE_INTERVAL).clamp(0.02, 0.6);
-        Some(&self.examples[class][cost][..]).filter(|example| !example.is_empty() && !is_engines)
+        Some(&self.entry(self.turn?.0).example[..]).filter(|_| !is_engines)
     }
 
-    pub fn charge(&mut self, Account(class, cost): Account, time: Duration) {
-        self.spent += time;
-        self.classes.0[class as usize].1 += time;
-        self.costs[class as usize].0[cost as usize].1 += time;
-        (self.turn.1, self.latest_time) = (self.turn.1.saturating_sub(time), time);
-        let [class, cost] = self.turn.0;
-        if self.turn.1.is_zero() || self.classes.is_ahead(class) || self.costs[class].is_ahead(cost) {
-            self.turn = (self.furthest_behind().unwrap_or_default(), TURN);
+    /// For an input that was passed over. The kind that is wanted pays for it, so one that is hard to come by holds up no
+    /// other.
+    pub fn charge_skip(&mut self, time: Duration) {
+        match self.turn {
+            Some((account, _)) => self.add(account, time),
+            None => self.spent += time,
         }
     }
 
-    fn furthest_behind(&self) -> Option<[usize; 2]> {
-        let progress = |&(_, share, spent): &(usize, u32, Duration)| spent / share;
-        let (class, ..) = self.classes.in_play().filter(|it| it.0 != Class::Sweeps as usize).min_by_key(progress)?;
-        Some([class, self.costs[class].in_play().min_by_key(progress)?.0])
+    pub fn charge(&mut self, account: Account, time: Duration) {
+        self.latest_time = time;
+        self.add(account, time);
+    }
+
+    fn add(&mut self, Account(class, cost): Account, time: Duration) {
+        let row = &mut self.entries[class as usize];
+        self.spent += time;
+        row[cost as usize].spent += time;
+        if row[cost as usize].share == 0.0 {
+            let share = f64::from(class.share(self.is_controlled));
+            self.all_shares += if row.iter().all(|it| it.share == 0.0) { share } else { 0.0 };
+            let in_play: Vec<_> = Cost::iter().filter(|&it| it == cost || row[it as usize].share > 0.0).collect();
+            let parts: u32 = in_play.iter().map(|it| it.share(class)).sum();
+            in_play
+                .iter()
+                .for_each(|&it| row[it as usize].share = share * f64::from(it.share(class)) / f64::from(parts));
+        }
+        self.turn = match self.turn {
+            Some((account, left)) if left > time && !self.is_ahead(account) => Some((account, left - time)),
+            _ => self.furthest_behind().map(|account| (account, TURN)),
+        };
+    }
+
+    /// Of those that the engine has given an input for. One that has had no time yet comes first, once it may run.
+    fn furthest_behind(&self) -> Option<Account> {
+        let accounts = Class::iter().flat_map(|class| Cost::iter().map(move |cost| Account(class, cost)));
+        let is_in_play =
+            |&it: &Account| !self.entry(it).example.is_empty() && (self.entry(it).share > 0.0 || !self.is_ahead(it));
+        accounts.filter(is_in_play).min_by_key(|&it| self.entry(it).spent.div_f64(self.entry(it).share.max(0.01)))
     }
 }
 
@@ -360,7 +370,7 @@ mod tests {
 
     /// Offers the two in turn, the second at ten times the cost, and gives the ratio of their times.
     fn ratio(cheap: Account, costly: Account) -> f64 {
-        let (mut balance, mut spent) = (Balance::new(false), [0, 0]);
+        let (mut balance, mut spent) = (Balance::new(false, &[]), [0, 0]);
         for (side, account, millis) in [(0, cheap, 20), (1, costly, 200)].into_iter().cycle().take(20_000) {
             if !balance.skips(account, &[], 0) {
                 balance.charge(account, Duration::from_millis(millis));
@@ -379,15 +389,25 @@ mod tests {
 
     #[test]
     fn quick_kinds_have_a_head_start() {
-        let (mut balance, slow) = (Balance::new(false), Account(Class::Crowds, Cost::Low));
+        let (mut balance, slow) = (Balance::new(false, &[]), Account(Class::Crowds, Cost::Low));
         assert!(balance.is_ahead(slow) && !balance.is_ahead(Account(Class::Plain, Cost::Low)));
         balance.charge(Account(Class::Plain, Cost::Low), HEAD_START);
         assert!(!balance.is_ahead(slow));
     }
 
     #[test]
+    fn one_slow_trace_does_not_hold_up_the_quick_ones_of_its_class() {
+        let mut balance = Balance::new(false, &[]);
+        let [quick, slow] = [Cost::Low, Cost::MostlyPages].map(|cost| Account(Class::LargeHeaps, cost));
+        for (account, millis) in [(Account(Class::Plain, Cost::Low), 1000), (quick, 1), (slow, 2000)] {
+            balance.charge(account, Duration::from_millis(millis));
+        }
+        assert!(balance.is_ahead(slow) && !balance.is_ahead(quick));
+    }
+
+    #[test]
     fn the_kind_that_is_behind_is_wanted() {
-        let mut balance = Balance::new(false);
+        let mut balance = Balance::new(false, &[]);
         for (cost, input, millis) in [(Cost::Low, [1; 16], 90), (Cost::Medium, [2; 16], 15)] {
             balance.skips(Account(Class::Plain, cost), &input, 0);
             balance.charge(Account(Class::Plain, cost), Duration::from_millis(millis));

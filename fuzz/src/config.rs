@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::confirm::LIGHT_BYTES;
 use crate::generate::{Functions, Generator, Scope};
+use crate::method::Method;
 use crate::size_classes::SizeClasses;
 
 const SPLICE_CALLS: usize = 200_000;
@@ -25,6 +26,7 @@ pub struct Config {
     pub scope: Scope,
     /// Whether the controlled scheduler sees all that orders the first candidate's threads, so that it can make reads stale.
     pub has_weak_memory: bool,
+    pub without: Vec<Method>,
     pub corpus: PathBuf,
     /// Holds the session's socket and the traces on their way to it.
     pub scratch: PathBuf,
@@ -32,13 +34,17 @@ pub struct Config {
 
 impl Config {
     pub fn new(candidates: Vec<Candidate>, options: Options, corpus: &Corpus, scratch: PathBuf) -> Self {
-        let size_classes = SizeClasses::learn(&Replayer::new(
-            candidates[0].clone(),
-            Options { whole: LIGHT_BYTES, ..options.clone() },
-        ));
+        let size_classes = SizeClasses::default();
         let controlled = candidates.iter().all(Candidate::is_controllable);
         let scope = Scope { threads: true, faults: true, controlled };
-        Self { candidates, options, size_classes, scope, has_weak_memory: false, corpus: corpus.root().into(), scratch }
+        let (without, corpus) = (Vec::new(), corpus.root().into());
+        Self { candidates, options, size_classes, scope, has_weak_memory: false, without, corpus, scratch }
+    }
+
+    /// With the first candidate's size classes.
+    pub fn learned(self) -> Self {
+        let options = Options { whole: LIGHT_BYTES, ..self.options.clone() };
+        Self { size_classes: SizeClasses::learn(&Replayer::new(self.candidates[0].clone(), options)), ..self }
     }
 
     pub fn generator(&self) -> anyhow::Result<Generator> {

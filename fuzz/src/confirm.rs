@@ -8,6 +8,8 @@ use lmatrace::{Concurrency, Trace};
 
 /// How many bytes of each block are checked in full while speed matters. Checking more would mostly cost page faults.
 pub const LIGHT_BYTES: u64 = 2 << 10;
+/// The same for traces that are run for speed.
+pub const SPARSE_BYTES: u64 = 512;
 /// The default limit for each worker of a search, since several run at once.
 pub const SEARCH_MEMORY: u64 = 2 << 30;
 /// The most time for making a race show and measuring its rate.

@@ -197,12 +197,7 @@ impl Explorer<'_> {
         let run = self.replayer.observe(trace, &Options { exploration, ..self.replayer.options().clone() })?;
         match (run.verdict.finding.as_ref().map(|finding| &finding.signature), run.verdict.status) {
             (Some(signature), _) if self.failures.iter().all(|known| known.signature != *signature) => {
-                self.failures.push(Sample {
-                    side: 0,
-                    signature: signature.clone(),
-                    ignored: Vec::new(),
-                    trace: run.scheduled(trace),
-                });
+                self.failures.push(Sample::new(0, signature.clone(), run.scheduled(trace)));
             }
             (Some(_), _) | (None, Status::Pass) => {}
             (None, Status::Incomplete) => {

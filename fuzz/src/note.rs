@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use lma_replayer::{Reached, Signature};
 use serde::{Deserialize, Serialize};
 
+use crate::method::Method;
+
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Counts {
     /// Traces that ran to a verdict, and their calls.
@@ -50,6 +52,7 @@ pub enum Note {
         side: usize,
         signature: Signature,
         ignored: Vec<Signature>,
+        found_by: Vec<Method>,
         trace: PathBuf,
     },
     Cost {

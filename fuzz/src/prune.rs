@@ -18,7 +18,7 @@ pub struct Pruned {
 /// Only the fuzzer's own inputs are removed, never a finding, a regression or a seed.
 pub fn prune(corpus: &Corpus, candidate: Candidate, options: Options, on_input: impl Fn()) -> anyhow::Result<Pruned> {
     let scratch = tempfile::tempdir()?;
-    let config = Config::new(vec![candidate], options, corpus, scratch.path().into());
+    let config = Config::new(vec![candidate], options, corpus, scratch.path().into()).learned();
     let mut search = Search::new(&config, None)?;
     let paths = corpus.input_paths()?;
     let mut inputs = Vec::new();

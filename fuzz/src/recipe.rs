@@ -54,6 +54,14 @@ pub struct Phase {
     pub seed: u32,
 }
 
+impl Phase {
+    /// A random one, whose requests go to every entry point and have every alignment.
+    pub fn mixed(rng: &mut Rng) -> Self {
+        let phase: Self = record(&rng.u128(..).to_le_bytes());
+        Self { entry: u8::MAX, align: phase.align | 3, ..phase }
+    }
+}
+
 fn record<'a, T: Arbitrary<'a>>(bytes: &'a [u8]) -> T {
     T::arbitrary(&mut Unstructured::new(bytes)).expect("integers are padded with zeros")
 }

@@ -10,7 +10,7 @@ use lmatrace::{Form, Output, Trace};
 use serde::{Deserialize, Serialize};
 
 use crate::conditions::Conditions;
-use crate::{Reduced, secrets};
+use crate::{Method, Reduced, secrets};
 
 /// A longer trace is left out of the report.
 const QUOTED_EVENTS: usize = 60;
@@ -35,8 +35,11 @@ pub struct Reported {
     pub reproducer: PathBuf,
     pub rust_test: Option<PathBuf>,
     pub report: PathBuf,
-    /// Seconds from the start of the search until triage took it up, or for a leak until that was proved.
+    /// Seconds from the start of the search until it was met, or for a leak until that was proved.
     pub found_after: Option<f64>,
+    /// The kind of trace that met it, and the way in which that was preempted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub found_by: Vec<Method>,
     /// How the other candidate of a differential run does on the trace.
     pub against: Option<lma_replayer::Status>,
     /// Other signatures with the same cause.
@@ -161,6 +164,7 @@ pub fn save_in(folder: &Path, candidate: &Candidate, reduced: &Reduced) -> anyho
         rust_test: reproducers.rust.as_ref().map(|_| folder.join("repro.rs")),
         report: folder.join("report.md"),
         found_after: None,
+        found_by: Vec::new(),
         against: None,
         also_seen_as: Vec::new(),
         detail,

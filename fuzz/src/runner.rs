@@ -14,13 +14,13 @@ use lmatrace::{Concurrency, Op, Trace};
 use crate::aged::AgedHeap;
 use crate::balance::{Account, LONG_EVENTS};
 use crate::config::Config;
-use crate::confirm::{LIGHT_BYTES, is_racy};
+use crate::confirm::{LIGHT_BYTES, SPARSE_BYTES, is_racy};
+use crate::method::{Method, Strategy};
 use crate::note::{Counts, Note};
 use crate::resets::Resets;
 
-/// How much of each block is checked in full in one trace of eight, and in those that are run for speed.
+/// How much of each block is checked in full in one trace of eight.
 const THOROUGH_BYTES: u64 = 64 << 10;
-const SPARSE_BYTES: u64 = 512;
 /// On an allocator that walks its lists, one long trace could take the whole search.
 const LONG_RUN_TIME: Duration = Duration::from_secs(2);
 /// So could a cycle whose heap grows slowly. It gets this long, or such a part of the time so far.
@@ -53,6 +53,22 @@ struct Side {
     ignored: Vec<Signature>,
 }
 
+impl Side {
+    fn build(&self, has_coverage: bool) -> &Resets {
+        if has_coverage { &self.instrumented } else { &self.plain }
+    }
+}
+
+/// What the traces on one aged heap have in common.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct HeapKey {
+    concurrency: Concurrency,
+    is_threaded: bool,
+    has_coverage: bool,
+    /// A heap's purges take longer the more of its pages have been used.
+    is_cheapest: bool,
+}
+
 fn is_news(seen: &HashMap<Signature, Occurrences>, finding: &Finding) -> bool {
     seen.get(&finding.signature).is_none_or(|seen| seen.wants_sample(finding))
 }
@@ -60,11 +76,11 @@ fn is_news(seen: &HashMap<Signature, Occurrences>, finding: &Finding) -> bool {
 pub struct Runner {
     /// That of the current input.
     pub account: Account,
+    /// That of the current run, if it has preemptions.
+    strategy: Option<Strategy>,
     sides: Vec<Side>,
     is_bounded: bool,
-    /// By how their threads run, whether they have any, and whether their traces are the cheapest. A heap's purges take longer
-    /// the more of its pages have been used.
-    aged_heaps: HashMap<(Concurrency, bool, bool), AgedHeap>,
+    aged_heaps: HashMap<HeapKey, AgedHeap>,
     scratch: PathBuf,
     session: Option<UnixDatagram>,
     counts: Counts,
@@ -91,6 +107,7 @@ impl Runner {
         };
         Ok(Self {
             account: Account::SWEEPS,
+            strategy: None,
             sides: config.candidates.iter().map(side).collect::<Result<_, _>>()?,
             is_bounded: config.size_classes.capacity.is_some(),
             aged_heaps: HashMap::default(),
@@ -131,18 +148,36 @@ impl Runner {
         Ok(run)
     }
 
+    /// Runs a trace on the first candidate, whose preemptions or exploration the `strategy` has chosen.
+    pub fn preempt(
+        &mut self,
+        strategy: Option<Strategy>,
+        trace: &Trace,
+        exploration: Option<Exploration>,
+    ) -> anyhow::Result<Observed> {
+        self.strategy = strategy;
+        let run = self.run(0, trace, exploration);
+        self.strategy = None;
+        run
+    }
+
     /// Runs the trace on the first candidate, on a heap that others have used.
     pub fn continue_with(&mut self, trace: &Trace, rng: &mut Rng) -> anyhow::Result<Observed> {
-        let key = (trace.header.concurrency, is_threaded(trace), self.account.is_cheapest());
+        let key = HeapKey {
+            concurrency: trace.header.concurrency,
+            is_threaded: is_threaded(trace),
+            has_coverage: self.account.has_coverage(),
+            is_cheapest: self.account.is_cheapest(),
+        };
         let stale: Vec<_> = self.aged_heaps.extract_if(|_, it| it.history().header.env != trace.header.env).collect();
-        for (_, mut old) in stale {
-            let last = old.close(&self.sides[0].instrumented.fresh, Observed::default())?;
+        for (key, mut old) in stale {
+            let last = old.close(&self.sides[0].build(key.has_coverage).fresh, Observed::default())?;
             self.pass_on_history(old.history(), &last)?;
         }
         let open = self.aged_heaps.remove(&key);
-        let resets = &self.sides[0].instrumented;
+        let resets = self.sides[0].build(key.has_coverage);
         let mut heap = open.unwrap_or_else(|| {
-            let options = Options { resets: resets.suits(trace), ..self.options(0, trace, None) };
+            let options = Options { resets: resets.suits(trace), deadline: None, ..self.options(0, trace, None) };
             AgedHeap::new(&trace.header, options)
         });
         let run = heap.observe(&resets.fresh, trace, rng)?;
@@ -239,7 +274,9 @@ impl Runner {
             ignored.push(finding.signature.clone());
         }
         if is_new {
-            let note = |trace| Note::Failure { side, signature, ignored: ignored_in_run, trace };
+            let found_by = [Method::Class(self.account.0)].into_iter().chain(self.strategy.map(Method::Strategy));
+            let found_by = found_by.collect();
+            let note = |trace| Note::Failure { side, signature, ignored: ignored_in_run, found_by, trace };
             self.submit(&run.scheduled(trace), note)?;
         }
         Ok(())

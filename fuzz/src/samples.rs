@@ -23,7 +23,7 @@ impl Samples {
     /// None of them needs the controlled scheduler, so any build of the candidate can run them.
     pub fn new(candidate: Candidate, options: Options, corpus: &Corpus) -> anyhow::Result<Self> {
         let vary = Vary::new(candidate.vary.clone());
-        let mut config = Config::new(vec![candidate], options, corpus, Default::default());
+        let mut config = Config::new(vec![candidate], options, corpus, Default::default()).learned();
         config.scope.controlled = false;
         Ok(Self { generator: config.generator()?, vary })
     }

@@ -7,108 +7,157 @@ use lma_replayer::{Exploration, Observed};
 use lmatrace::{Concurrency, Trace};
 
 use crate::aim::{Leads, StaleReads, Targets, Tries};
+use crate::config::Config;
 use crate::feedback::Counters;
+use crate::method::{Method, Strategy};
 use crate::runner::Runner;
 
 /// A longer controlled trace runs only once, with random preemptions.
 const LOGGED_EVENTS: usize = 300;
-const LEAST_AIMED: u32 = 4;
-const MOST_AIMED: u32 = 12;
+const LEAST_AIMED: usize = 4;
+const MOST_AIMED: usize = 12;
 /// For each trace, so many runs go to the contests of earlier ones.
-const FOLLOWED_LEADS: u32 = 4;
-/// On an allocator whose calls are long, the schedules of one trace could take the whole search.
-const AIMING_TIME: Duration = Duration::from_millis(400);
-
-/// For the first run of a trace.
-pub fn first_exploration(trace: &Trace, rng: &mut Rng) -> Option<Exploration> {
-    (trace.header.concurrency == Concurrency::Controlled).then(|| match rng.u8(..4) {
-        _ if trace.events.len() <= LOGGED_EVENTS => Exploration::LogAccesses,
-        0 => Exploration::Swaps { seed: rng.u64(..) },
-        _ => Exploration::random(rng),
-    })
-}
+const FOLLOWED_LEADS: u32 = 3;
+/// What one trace gets for each kind of schedule. Traces differ a hundredfold in cost, and a quick one finds as much.
+const AIMING_TIME: Duration = Duration::from_millis(36);
+const RANDOM_TIME: Duration = Duration::from_millis(10);
 
 pub struct Schedules {
     tries: Tries,
     leads: Leads,
     stale_reads: Option<StaleReads>,
     has_remote_frees: bool,
-}
-
-fn fails(runner: &mut Runner, trace: &Trace, exploration: Option<Exploration>) -> anyhow::Result<bool> {
-    Ok(runner.run(0, trace, exploration)?.verdict.finding.is_some())
+    without: Vec<Method>,
 }
 
 impl Schedules {
-    pub fn new(has_weak_memory: bool, has_remote_frees: bool) -> Self {
-        let (tries, leads) = Default::default();
-        Self { tries, leads, stale_reads: has_weak_memory.then(StaleReads::default), has_remote_frees }
+    pub fn new(config: &Config, has_remote_frees: bool) -> Self {
+        let ((tries, leads), without) = (Default::default(), config.without.clone());
+        let has_stale_reads = config.has_weak_memory && !without.contains(&Method::Strategy(Strategy::StaleReads));
+        Self { tries, leads, stale_reads: has_stale_reads.then(StaleReads::default), has_remote_frees, without }
     }
 
-    /// `logged` is a run of the trace that has passed, and `counters` are those of that run.
+    fn is_on(&self, strategy: Strategy) -> bool {
+        !self.without.contains(&Method::Strategy(strategy))
+    }
+
+    fn allows(&self, exploration: &Exploration) -> bool {
+        Strategy::of(exploration).is_none_or(|strategy| self.is_on(strategy))
+    }
+
+    /// For the first run of a trace.
+    pub fn first_exploration(&self, trace: &Trace, rng: &mut Rng) -> Option<Exploration> {
+        match trace.header.concurrency {
+            Concurrency::Controlled if trace.events.len() <= LOGGED_EVENTS => Some(Exploration::LogAccesses),
+            Concurrency::Controlled => self.for_long_trace(rng),
+            _ => None,
+        }
+    }
+
+    pub fn for_long_trace(&self, rng: &mut Rng) -> Option<Exploration> {
+        let draw = |_| match rng.u8(..16) {
+            0 => Exploration::Swaps { seed: rng.u64(..) },
+            1..=10 => Exploration::Atomics { seed: rng.u64(..), one_in: 2 << rng.u32(..4) },
+            _ => Exploration::random(rng),
+        };
+        (0..8).map(draw).find(|it| self.allows(it))
+    }
+
+    /// `logged` is a run of the trace that has passed in this `time`, and `counters` are those of that run.
     pub fn explore(
         &mut self,
         runner: &mut Runner,
         trace: &Trace,
-        logged: &Observed,
+        (logged, time): (&Observed, Duration),
         counters: &mut Counters,
         rng: &mut Rng,
     ) -> anyhow::Result<()> {
-        let targets = Targets::new(trace, &logged.accesses);
+        let targets = Targets::new(trace, &logged.accesses, time);
         counters.add_conflicts(targets.pairs());
         self.tries.remember(&targets, rng);
-        for exploration in random_schedules(trace, &targets, logged.points(), rng) {
-            if fails(runner, trace, Some(exploration))? {
+        let random = random_schedules(trace, &targets, logged.points(), rng);
+        for exploration in random.into_iter().filter(|it| self.allows(it)).take(runs_in(RANDOM_TIME, time, rng)) {
+            if runner.preempt(Strategy::of(&exploration), trace, Some(exploration))?.verdict.finding.is_some() {
                 return Ok(());
             }
         }
-        self.aim(runner, trace, &targets, rng)?;
-        for _ in 0..FOLLOWED_LEADS {
-            let Some((mut contest, depth)) = self.leads.next(self.has_remote_frees, rng) else { break };
+        self.aim(runner, (trace, time), &targets, rng)?;
+        for _ in 0..FOLLOWED_LEADS * u32::from(self.is_on(Strategy::FurtherRivals)) {
+            let Some(mut contest) = self.leads.next(self.has_remote_frees, rng) else { break };
             contest.header.env.clone_from(&trace.header.env);
-            let run = runner.run(0, &contest, Some(Exploration::LogAfterPreemption))?;
-            run.verdict.finding.is_none().then(|| self.leads.note(contest, &run.accesses, depth));
+            let run = runner.preempt(Some(Strategy::FurtherRivals), &contest, Some(Exploration::LogWhileStopped))?;
+            run.verdict.finding.is_none().then(|| self.leads.note(contest, &run.accesses, rng));
         }
 
         let Some(mut earlier) = rng.bool().then(|| self.tries.neglected(rng)).flatten() else { return Ok(()) };
         // Its own options would need another process.
         earlier.header.env.clone_from(&trace.header.env);
-        let logged = runner.run(0, &earlier, Some(Exploration::LogAccesses))?;
+        let start = Instant::now();
+        let (logged, time) = (runner.run(0, &earlier, Some(Exploration::LogAccesses))?, start.elapsed());
         if logged.verdict.finding.is_none() {
-            let targets = Targets::new(&earlier, &logged.accesses);
+            let targets = Targets::new(&earlier, &logged.accesses, time);
             self.tries.remember(&targets, rng);
-            self.aim(runner, &earlier, &targets, rng)?;
+            self.aim(runner, (&earlier, time), &targets, rng)?;
         }
         Ok(())
     }
 
-    fn aim(&mut self, runner: &mut Runner, trace: &Trace, targets: &Targets<'_>, rng: &mut Rng) -> anyhow::Result<()> {
-        let start = Instant::now();
-        let has_time = || start.elapsed() < AIMING_TIME;
-        for round in (0..MOST_AIMED).take_while(|_| has_time()) {
+    fn aim(
+        &mut self,
+        runner: &mut Runner,
+        (trace, time): (&Trace, Duration),
+        targets: &Targets<'_>,
+        rng: &mut Rng,
+    ) -> anyhow::Result<()> {
+        for round in 0..MOST_AIMED.min(runs_in(AIMING_TIME, time, rng)) {
             if round >= LEAST_AIMED && !targets.is_promising(&self.tries) {
                 break;
             }
-            let contested = rng.bool().then(|| targets.contest(self.has_remote_frees, &mut self.tries, rng)).flatten();
-            let Some(aimed) = contested.or_else(|| targets.aim(&mut self.tries, rng)) else { break };
-            let run = runner.run(0, &aimed, Some(Exploration::LogAfterPreemption))?;
+            let Some((strategy, aimed)) = self.stopped(targets, rng) else { break };
+            // Most of a contest is calls that only make damage show.
+            let log = if strategy == Strategy::Rival {
+                Exploration::LogWhileStopped
+            } else {
+                Exploration::LogAfterPreemption
+            };
+            let run = runner.preempt(Some(strategy), &aimed, Some(log))?;
             if run.verdict.finding.is_some() {
                 return Ok(());
             }
-            for further in self.tries.follow_up(&aimed, &run.accesses, rng).into_iter().take_while(|_| has_time()) {
-                if fails(runner, &further, None)? {
+            let most = if self.is_on(Strategy::UnorderedWrites) { runs_in(AIMING_TIME, time, rng) } else { 0 };
+            for further in self.tries.follow_up(&aimed, &run.accesses, rng).iter().take(most) {
+                if runner.preempt(Some(Strategy::UnorderedWrites), further, None)?.verdict.finding.is_some() {
                     return Ok(());
                 }
             }
-            self.leads.note(aimed, &run.accesses, 0);
+            self.leads.note(aimed, &run.accesses, rng);
         }
         // For one trace in three, some reads that lack an ordering see an old value.
-        if let Some(tried) = self.stale_reads.as_mut().filter(|_| rng.u8(..3) == 0) {
+        if let Some(tried) =
+            self.stale_reads.as_mut().filter(|_| runs_in(AIMING_TIME, time, rng) > 1 && rng.u8(..3) == 0)
+        {
             let reads = runner.run(0, trace, Some(Exploration::LogStaleReads))?.accesses;
-            tried.aim(trace, &reads, rng).iter().try_for_each(|stale| fails(runner, stale, None).map(drop))?;
+            for stale in tried.aim(trace, &reads, rng) {
+                runner.preempt(Some(Strategy::StaleReads), &stale, None)?;
+            }
         }
         Ok(())
     }
+
+    /// The trace with preemptions at the sites that have been tried least.
+    fn stopped(&mut self, targets: &Targets<'_>, rng: &mut Rng) -> Option<(Strategy, Trace)> {
+        let may_aim = self.is_on(Strategy::Aimed);
+        let has_rival = self.is_on(Strategy::Rival) && (rng.bool() || !may_aim);
+        match has_rival.then(|| targets.contest(self.has_remote_frees, &mut self.tries, rng)).flatten() {
+            Some(contest) => Some((Strategy::Rival, contest)),
+            None => Some((Strategy::Aimed, may_aim.then(|| targets.aim(&mut self.tries, rng))??)),
+        }
+    }
+}
+
+/// How many runs of this length fit into the `budget`, on average.
+fn runs_in(budget: Duration, run: Duration, rng: &mut Rng) -> usize {
+    (budget.div_duration_f64(run) + rng.f64()) as usize
 }
 
 fn random_schedules(trace: &Trace, targets: &Targets<'_>, points: u64, rng: &mut Rng) -> Vec<Exploration> {

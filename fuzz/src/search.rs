@@ -6,24 +6,30 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use foldhash::fast::FixedState;
-use lma_replayer::{Candidate, Exploration, Finding, Kind};
+use lma_replayer::{Candidate, Exploration, Finding, Kind, Observed};
 use lmatrace::{Op, Trace};
 
-use crate::balance::{Account, Balance};
+use crate::balance::{Account, Balance, Cost};
 use crate::config::Config;
 use crate::costs::is_costlier;
 use crate::feedback::Counters;
-use crate::generate::Generator;
+use crate::generate::{Generator, weighted};
+use crate::method::{Class, Strategy};
 use crate::note::Note;
 use crate::recipe::Recipe;
 use crate::runner::Runner;
-use crate::schedules::{Schedules, first_exploration};
+use crate::schedules::Schedules;
 use crate::vary::Vary;
 use crate::{aged, explore};
 
 /// A sweep replays its trace some fifty times, so only traces this quick get one.
 const SWEPT_WITHIN: Duration = Duration::from_millis(15);
 const SWEEP_TIME: Duration = Duration::from_millis(400);
+/// Rounds follow one another for so long, since a worker is slow until it is in the processor's caches.
+const STRESS_TIME: Duration = Duration::from_millis(30);
+/// Short rounds try more mixes of calls, and long ones keep more blocks live. A round with threads has to start them.
+const ROUND_MICROS: [&[(u32, u64)]; 2] = [&[(200, 150), (52, 400), (4, 3000)], &[(3, 1000), (1, 4000)]];
+const BURSTS: &[(u32, usize)] = &[(2, 1), (1, 8), (3, 40), (2, 160)];
 
 pub struct Search {
     generator: Generator,
@@ -34,6 +40,8 @@ pub struct Search {
     /// For each candidate, the highest ratio so far of its peak memory to the other's.
     worst_costs: [u64; 2],
     charged_at: Instant,
+    /// For what does not follow from an input.
+    rng: Rng,
 }
 
 impl Search {
@@ -42,26 +50,34 @@ impl Search {
         let generator = config.generator()?;
         Ok(Self {
             runner: Runner::new(config, session)?,
-            balance: Balance::new(config.scope.controlled),
-            schedules: Schedules::new(config.has_weak_memory, generator.contract.remote_free),
+            balance: Balance::new(config.scope.controlled, &config.without),
+            schedules: Schedules::new(config, generator.contract.remote_free),
             vary: Vary::new(config.candidates[0].vary.clone()),
             worst_costs: [0; 2],
             charged_at: Instant::now(),
+            rng: Rng::new(),
             generator,
         })
+    }
+
+    pub fn seeded(self, seed: u64) -> Self {
+        Self { rng: Rng::with_seed(seed), ..self }
     }
 
     /// Gives counters only for a trace that passes, so that an engine's corpus stays clear of known failures.
     pub fn test(&mut self, input: &[u8]) -> anyhow::Result<Option<Counters>> {
         let is_searching = self.runner.is_searching();
+        // Two candidates are compared trace by trace.
+        let may_be_quicker = is_searching && self.runner.candidate(1).is_none();
+        if may_be_quicker {
+            self.stress()?;
+        }
         if is_searching && self.balance.skips_unseen(input) {
-            return Ok(None);
+            return Ok(self.skip());
         }
         let rng = &mut Rng::with_seed(FixedState::default().hash_one(input));
         let mut trace = self.generator.generate(&Recipe::decode(input));
         let fresh = Account::of(&trace);
-        // Two candidates are compared trace by trace.
-        let may_be_quicker = is_searching && self.runner.candidate(1).is_none();
         let is_due = |&account: &Account| {
             may_be_quicker && !self.balance.is_ahead(account) && (!account.is_aged() || aged::can_continue(&trace))
         };
@@ -69,7 +85,7 @@ impl Search {
         if is_searching
             && (!trace.ops().any(|op| op.is_call()) || self.balance.skips(account, input, trace.events.len()))
         {
-            return Ok(None);
+            return Ok(self.skip());
         }
         self.runner.account = account;
         trace.header.env = self.vary.next(rng);
@@ -77,27 +93,73 @@ impl Search {
             true => Counters::of(&trace, &mut self.runner.continue_with(&trace, rng)?),
             false => self.start_afresh(trace, rng)?,
         };
-        // The inputs that were passed over while this one was awaited count too.
-        self.balance.charge(account, self.charged_at.elapsed());
-        self.charged_at = Instant::now();
+        let time = self.uncharged_time();
+        self.balance.charge(account, time);
         Ok(counters)
+    }
+
+    fn skip(&mut self) -> Option<Counters> {
+        let time = self.uncharged_time();
+        self.balance.charge_skip(time);
+        None
+    }
+
+    fn uncharged_time(&mut self) -> Duration {
+        std::mem::replace(&mut self.charged_at, Instant::now()).elapsed()
+    }
+
+    /// Runs rounds of the stress test, if they are due. They give no feedback, so they need no input.
+    fn stress(&mut self) -> anyhow::Result<()> {
+        for class in [Class::Stress, Class::ThreadedStress, Class::ControlledStress] {
+            let account = Account(class, Cost::Medium);
+            if self.balance.is_ahead(account) || !self.generator.can_stress(class) {
+                continue;
+            }
+            let start = Instant::now();
+            self.runner.account = account;
+            while start.elapsed() < STRESS_TIME {
+                self.run_round(class)?;
+            }
+            self.balance.charge(account, start.elapsed());
+            self.charged_at += start.elapsed();
+        }
+        Ok(())
+    }
+
+    fn run_round(&mut self, class: Class) -> anyhow::Result<Observed> {
+        let Self { generator, runner, schedules, vary, rng, .. } = self;
+        let mut round = match class {
+            Class::ControlledStress => generator.controlled_stress(rng),
+            _ => {
+                let is_threaded = class == Class::ThreadedStress;
+                let time = Duration::from_micros(weighted(rng.u8(..), ROUND_MICROS[usize::from(is_threaded)]));
+                generator.stress(time, is_threaded, weighted(rng.u8(..), BURSTS), rng)
+            }
+        };
+        round.header.env = vary.next(rng);
+        if class != Class::ControlledStress {
+            return runner.continue_with(&round, rng);
+        }
+        let exploration = schedules.for_long_trace(rng);
+        runner.preempt(exploration.as_ref().and_then(Strategy::of), &round, exploration)
     }
 
     /// Runs the trace on a new heap of each candidate, and then under other schedules and faults.
     fn start_afresh(&mut self, mut trace: Trace, rng: &mut Rng) -> anyhow::Result<Option<Counters>> {
-        let (start, exploration) = (Instant::now(), first_exploration(&trace, rng));
-        let mut run = self.runner.run(0, &trace, exploration.clone())?;
+        let (start, exploration) = (Instant::now(), self.schedules.first_exploration(&trace, rng));
+        let strategy = exploration.as_ref().and_then(Strategy::of);
+        let mut run = self.runner.preempt(strategy, &trace, exploration.clone())?;
         // A fatal bug that is known and shallow would end most traces. Try again without the call that set it off.
         for _ in 0..2 {
             let fatal = run.verdict.finding.as_ref().filter(|finding| !matches!(finding.kind, Kind::Hang | Kind::Leak));
             if !fatal.is_some_and(|finding| avoid(&mut trace, finding)) {
                 break;
             }
-            run = self.runner.run(0, &trace, exploration.clone())?;
+            run = self.runner.preempt(strategy, &trace, exploration.clone())?;
         }
         let mut counters = Counters::of(&trace, &mut run);
         if let (Some(counters), Some(Exploration::LogAccesses)) = (&mut counters, &exploration) {
-            self.schedules.explore(&mut self.runner, &trace, &run, counters, rng)?;
+            self.schedules.explore(&mut self.runner, &trace, (&run, start.elapsed()), counters, rng)?;
         }
         if self.runner.candidate(1).is_some_and(|other| other.has_options(&trace.header.env)) {
             let is_comparable = exploration.is_none() && !trace.ops().any(|op| op.injects());
@@ -116,6 +178,7 @@ impl Search {
             && self.runner.is_searching()
             && !self.balance.is_ahead(Account::SWEEPS)
         {
+            self.runner.account.0 = Account::SWEEPS.0;
             let mut fires = |trace: &Trace| anyhow::Ok(self.runner.run(0, trace, None)?.verdict.faults_fired > 0);
             explore::sweep_faults(&trace, 8, |trace| (start.elapsed() < SWEEP_TIME).then(|| fires(trace)).transpose())?;
             let swept_for = start.elapsed() - took;

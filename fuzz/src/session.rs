@@ -22,9 +22,11 @@ pub use crate::note::Counts;
 use crate::note::Note;
 pub use crate::triage::Unconfirmed;
 use crate::triage::{Sample, Triage};
-use crate::{Cost, Reported, minimum};
+use crate::{Cost, Method, Reported, minimum, smoke};
 
 const TICK: Duration = Duration::from_millis(100);
+/// The least time for the stress test that comes before the engines.
+const SMOKE_TIME: Duration = Duration::from_millis(100);
 
 pub struct Plan {
     pub candidate: Candidate,
@@ -37,6 +39,7 @@ pub struct Plan {
     pub max_findings: usize,
     pub threads: bool,
     pub faults: bool,
+    pub without: Vec<Method>,
     pub out: PathBuf,
     pub corpus: Corpus,
 }
@@ -112,23 +115,23 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
         scratch.path().into(),
     );
     (config.scope.threads, config.scope.faults) = (plan.threads, plan.faults);
+    config.without.clone_from(&plan.without);
     let is_wanted = config.scope.controlled && plan.threads && plan.candidate.contract.threads;
     let scheduled = is_wanted.then(|| scheduled_build(&config.candidates, observer)).flatten();
     config.scope.controlled = scheduled.is_some();
     config.has_weak_memory = scheduled.as_ref().is_some_and(|build| !has_hidden_orderings(build));
-    tracing::debug!(size_classes = ?config.size_classes, scope = ?config.scope, config.has_weak_memory, "what the generators know");
     // Builds what the engines need and reads the seeds, so that a mistake in either shows once and as itself.
     let instrumented = crate::search::Search::new(&config, None)?.instrumented().clone();
-    engine::save_config(&config)?;
     let coverage = instrumented
         .coverage_runtime
         .and_then(|_| Progress::new(instrumented.library, scheduled.map(|build| build.library)));
+    let generator = config.generator()?;
     let (start, mut totals) =
         (Instant::now(), Totals { coverage, counts: Counts::default(), trouble: None, seconds: 0.0 });
 
     let (sender, receiver) = mpsc::channel();
-    replay_corpus(&plan.corpus, &replayers, &sender)?;
     let mut triage = Triage::new(&replayers, &plan.corpus, &plan.out);
+    replay_corpus(&plan.corpus, &replayers, &sender)?;
     let flags = Flags { has_new_signature: triage.has_new_signature.clone(), ..Flags::default() };
     let (searched, triaged) = std::thread::scope(|scope| {
         let triaging = scope.spawn(|| {
@@ -136,6 +139,14 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
             flags.is_enough.store(true, Relaxed);
             outcome
         });
+        let learning = scope.spawn(|| config.clone().learned());
+        let rng = &mut fastrand::Rng::with_seed(plan.seed);
+        let go_on = || !learning.is_finished() || start.elapsed() < SMOKE_TIME.min(plan.time);
+        if let Some(sample) = smoke::first_failure(&replayers[0], &generator, &plan.without, rng, go_on) {
+            sender.send(Work::Failure(sample)).ok();
+        }
+        let (config, start) = (learning.join().expect("learning does not panic"), Instant::now());
+        tracing::debug!(size_classes = ?config.size_classes, scope = ?config.scope, config.has_weak_memory, "what the generators know");
         let go_on = || start.elapsed() < plan.time && !flags.is_enough.load(Relaxed) && !observer.is_cancelled();
         let searched = search(plan, &config, sender, &flags, &mut totals, go_on, observer);
         (searched, triaging.join().expect("triage does not panic"))
@@ -198,9 +209,7 @@ fn replay_corpus(corpus: &Corpus, replayers: &[Replayer], sender: &Sender<Work>)
     for entry in [corpus.entries(Category::Findings)?, corpus.entries(Category::Regressions)?].concat() {
         for (side, replayer) in replayers.iter().enumerate() {
             if let Some(finding) = replayer.replay(&entry.trace)?.finding {
-                let sample =
-                    Sample { side, signature: finding.signature, ignored: Vec::new(), trace: entry.trace.clone() };
-                sender.send(Work::Failure(sample)).ok();
+                sender.send(Work::Failure(Sample::new(side, finding.signature, entry.trace.clone()))).ok();
             }
         }
     }
@@ -217,6 +226,7 @@ fn search(
     go_on: impl Fn() -> bool,
     observer: &dyn Observer,
 ) -> anyhow::Result<()> {
+    engine::save_config(config)?;
     let socket = UnixDatagram::bind(config.socket())?;
     socket.set_read_timeout(Some(TICK))?;
     let mut seeds = fastrand::Rng::with_seed(plan.seed);
@@ -252,8 +262,8 @@ fn search(
                     totals.coverage.iter_mut().for_each(|coverage| coverage.note(&places));
                     continue;
                 }
-                Note::Failure { side, signature, ignored, trace } => {
-                    Work::Failure(Sample { side, signature, ignored, trace: take(&trace)? })
+                Note::Failure { side, signature, ignored, found_by, trace } => {
+                    Work::Failure(Sample { ignored, found_by, ..Sample::new(side, signature, take(&trace)?) })
                 }
                 Note::Cost { side, trace } => Work::Cost(side, take(&trace)?),
             },

@@ -14,11 +14,13 @@ use rayon::prelude::*;
 use crate::confirm::{LIGHT_BYTES, Reduced, is_racy, serial};
 use crate::generate::contention::{Contention, Features, large_size};
 use crate::layouts::Layouts;
+use crate::narrow;
 
 /// After this much work, removing events has mostly done what it can for a race.
 const WORK_BEFORE_ANNEALING: usize = 150_000;
 /// Spent on finding a schedule for a race that free-running threads have shown.
 const WORK_OF_SCHEDULING: usize = 300_000;
+const NARROWING_ATTEMPTS: u32 = 500;
 /// A failure ends its worker, and one that can be reset is slow to start. So resets wait for this many passes in a row.
 const PASSES_BEFORE_RESETS: usize = 6;
 /// A longer trace is tried under fewer address layouts.
@@ -54,7 +56,7 @@ pub fn shrink(found: &Reduced, replayer: &Replayer, go_on: GoOn<'_>) -> Trace {
     let shrinker = Shrinker::new(found, replayer, go_on);
     // Removals are slow while each needs many runs. A stored schedule may count points and events, which any edit shifts.
     let repeatable = match is_preempted(&found.trace) {
-        true => shrinker.scheduled(&found.trace, None),
+        true => shrinker.scheduled(&found.trace, None).map(|scheduled| shrinker.narrowed(scheduled)),
         false => shrinker.serial().or_else(|| found.is_flaky().then(|| shrinker.find_schedule(&found.trace))?),
     };
     let (trace, place) = repeatable.unwrap_or_else(|| (found.trace.clone(), failure(&found.finding)));
@@ -170,6 +172,20 @@ impl<'a> Shrinker<'a> {
         let scheduled = self.explore(trace, exploration)?.scheduled(trace);
         let place = self.fresh(self.replayer, &scheduled, 0)?;
         Some((scheduled, place))
+    }
+
+    /// Goes on for as long as a stretch of the trace fails under a new schedule.
+    fn narrowed(&self, mut best: (Trace, Failure)) -> (Trace, Failure) {
+        while narrow::is_worthwhile(&best.0) {
+            let attempt = |_| {
+                let (stretch, exploration) = narrow::attempt(&best.0, &mut Rng::new());
+                self.scheduled(&stretch, Some(exploration)).filter(|it| it.0.events.len() < best.0.events.len())
+            };
+            let attempts = (0..NARROWING_ATTEMPTS).into_par_iter().filter(|_| (self.go_on)(&best.0));
+            let Some(shorter) = attempts.find_map_any(attempt) else { break };
+            best = shorter;
+        }
+        best
     }
 
     /// Looks for a schedule under which a trace of free-running threads fails every time.

@@ -23,7 +23,7 @@ use crate::reduce::{Growth, prove_leak};
 use crate::report::{folder_for, save_in, unused};
 use crate::shrink::is_short_enough;
 use crate::unroll::with_idle_time;
-use crate::{Reduced, Reported};
+use crate::{Method, Reduced, Reported};
 
 /// The usual time for one reduction.
 pub const REDUCTION: Duration = Duration::from_secs(8);
@@ -44,13 +44,20 @@ pub struct Sample {
     pub side: usize,
     pub signature: Signature,
     pub ignored: Vec<Signature>,
+    pub found_by: Vec<Method>,
+    pub met_at: Instant,
     pub trace: Trace,
 }
 
 impl Sample {
+    /// One that no engine has met.
+    pub fn new(side: usize, signature: Signature, trace: Trace) -> Self {
+        Self { side, signature, ignored: Vec::new(), found_by: Vec::new(), met_at: Instant::now(), trace }
+    }
+
     fn of(side: usize, failure: &Reduced) -> Self {
         let Reduced { trace, finding, ignored, .. } = failure;
-        Self { side, signature: finding.signature.clone(), ignored: ignored.clone(), trace: trace.clone() }
+        Self { ignored: ignored.clone(), ..Self::new(side, finding.signature.clone(), trace.clone()) }
     }
 
     /// Whether it is a leak, which an engine can only suspect: the heap's growth may be a cache that is filling.
@@ -214,16 +221,16 @@ impl<'a> Triage<'a> {
         if let Some(index) = self.owner(sample) {
             return self.reduce(index, self.known[index].reduced.clone(), budget, go_on);
         }
-        let taken_at = self.start.elapsed();
+        let met_after = sample.met_at.duration_since(self.start);
         if let Some(confirmed) = self.another_cause(sample) {
-            return self.add(sample, confirmed, taken_at).map(|()| None);
+            return self.add(sample, confirmed, met_after).map(|()| None);
         }
         // A further sample is reduced only if it is clear which finding it could improve.
         let can_improve = |it: &Self, signature| matches!(it.namesakes(sample.side, signature)[..], [only] if it.wants_reduction(only));
         if self.is_known(sample) && !can_improve(self, &sample.signature) {
             return Ok(None);
         }
-        let confirmed = if sample.is_guess() { self.prove(sample, budget / 2, go_on)? } else { self.confirm(sample)? };
+        let confirmed = if sample.is_guess() { self.prove(sample, budget / 5, go_on)? } else { self.confirm(sample)? };
         tracing::debug!(signature = %sample.signature, calls = sample.trace.calls(), confirmed = confirmed.is_some(), "triage");
         let Some(confirmed) = confirmed else { return Ok(None) };
         match self.position(sample.side, &confirmed.finding.signature) {
@@ -232,7 +239,7 @@ impl<'a> Triage<'a> {
             }
             Some(_) => Ok(None),
             None => self
-                .add(sample, confirmed, if sample.is_guess() { self.start.elapsed() } else { taken_at })
+                .add(sample, confirmed, if sample.is_guess() { self.start.elapsed() } else { met_after })
                 .map(|()| None),
         }
     }
@@ -266,7 +273,7 @@ impl<'a> Triage<'a> {
     }
 
     fn confirm(&mut self, sample: &Sample) -> anyhow::Result<Option<Reduced>> {
-        let Sample { side, signature, ignored, trace } = sample;
+        let Sample { side, signature, ignored, trace, .. } = sample;
         let replayer = &self.replayers[*side];
         // A race, or the plain build of an instrumented candidate, can fail in another way.
         let is_wanted =
@@ -321,7 +328,7 @@ impl<'a> Triage<'a> {
         self.unfinished = Some(Sample::of(side, &confirmed));
         self.known.push(Known {
             side,
-            reported: Reported { found_after, ..reported },
+            reported: Reported { found_after, found_by: sample.found_by.clone(), ..reported },
             reduced: confirmed,
             is_cut_short: true,
             cause: None,
@@ -377,6 +384,7 @@ impl<'a> Triage<'a> {
         let (candidate, other) = (self.replayers[*side].candidate(), self.replayers.get(1 - *side));
         *reported = Reported {
             found_after: reported.found_after,
+            found_by: std::mem::take(&mut reported.found_by),
             against: other.map(|other| other.replay(&reduced.trace)).transpose()?.map(|verdict| verdict.status),
             also_seen_as: std::mem::take(&mut reported.also_seen_as),
             ..save_in(&folder, candidate, reduced)?

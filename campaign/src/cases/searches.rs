@@ -50,6 +50,7 @@ impl Runner<'_> {
         let campaign = &self.run.plan.campaign;
         let fuzz = campaign.fuzz.clone().unwrap_or_default();
         let plan = session::Plan {
+            without: Vec::new(),
             candidate: self.candidate().clone(),
             options: self.run.manifest.options.clone(),
             engine: Engine::Libfuzzer,

@@ -11,9 +11,10 @@ mod stops;
 mod unordered;
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use fastrand::Rng;
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use lma_replayer::Access;
 use lmatrace::{At, Op, Point, Trace};
 
@@ -24,6 +25,8 @@ use stops::{others, with_probes, with_stops};
 
 /// Below this, starting the threads takes most of a run's time.
 const SHORT_EVENTS: usize = 16;
+/// A run that takes longer counts as several tries, or the few sites that only slow traces reach would get most of the time.
+const TRY_TIME: Duration = Duration::from_millis(3);
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct Site {
@@ -41,19 +44,23 @@ pub struct Tries {
     /// For each instruction that writes, the number of runs in which no lock or atomic ordered its write before another
     /// thread's access.
     unordered_runs: HashMap<u32, u32>,
-    /// Traces that reach each instruction: a recent one, and the shortest. Without them, one on a rare path would get hardly
-    /// any tries.
-    reaching: HashMap<Site, [Rc<Trace>; 2]>,
+    /// Traces that reach each instruction, with their times: a recent one, and the quickest. Without them, one on a rare path
+    /// would get hardly any tries.
+    reaching: HashMap<Site, [Rc<(Trace, Duration)>; 2]>,
 }
 
 /// The accesses of one trace at which a preemption may expose a race.
 pub struct Targets<'a> {
     trace: &'a Trace,
+    /// How long its run took.
+    time: Duration,
     /// The accesses of each call are adjacent and in order.
     accesses: &'a [Access],
     /// Both hold indices into `accesses`.
     by_word: HashMap<u64, Vec<usize>>,
     by_site: Vec<(Site, Vec<usize>)>,
+    /// Those with a conflict.
+    shared_words: HashSet<u64>,
     /// For each access, the first of its conflicts.
     first_conflicts: Vec<Option<usize>>,
     /// For each access, the locks and atomics that its call wrote shortly before, as a Bloom filter of their addresses.
@@ -88,19 +95,26 @@ fn guards(accesses: &[Access]) -> Vec<u128> {
 
 impl<'a> Targets<'a> {
     /// The trace has no preemptions, and the accesses are from a run of it.
-    pub fn new(trace: &'a Trace, accesses: &'a [Access]) -> Self {
-        let (by_word, by_site, first_conflicts) = Default::default();
-        let mut targets = Self { trace, accesses, by_word, by_site, first_conflicts, guards: guards(accesses) };
+    pub fn new(trace: &'a Trace, accesses: &'a [Access], time: Duration) -> Self {
+        let (by_word, by_site, shared_words, first_conflicts) = Default::default();
+        let mut targets =
+            Self { trace, time, accesses, by_word, by_site, shared_words, first_conflicts, guards: guards(accesses) };
         for (index, access) in accesses.iter().enumerate().filter(|(_, access)| access.address != 0) {
             targets.by_word.entry(access.address).or_default().push(index);
         }
         targets.first_conflicts = targets.find_first_conflicts();
+        let conflicting = accesses.iter().zip(&targets.first_conflicts).filter(|(_, first)| first.is_some());
+        targets.shared_words = conflicting.map(|(access, _)| access.address).collect();
         let mut by_site = std::collections::BTreeMap::<_, Vec<_>>::new();
         for (index, access) in accesses.iter().enumerate() {
             let site = targets.cost(index).map(|cost| Site { offset: access.site, cost });
             site.into_iter().for_each(|site| by_site.entry(site).or_default().push(index));
         }
         Self { by_site: by_site.into_iter().collect(), ..targets }
+    }
+
+    fn tries_of_a_run(&self) -> u64 {
+        self.time.div_duration_f64(TRY_TIME).max(1.0) as u64
     }
 
     fn position(&self, index: usize) -> usize {
@@ -148,6 +162,11 @@ impl<'a> Targets<'a> {
         })
     }
 
+    /// Whether another thread uses the same word, earlier or later. A fence has none, and counts as shared.
+    fn is_shared(&self, index: usize) -> bool {
+        self.shared_words.contains(&self.accesses[index].address) || self.accesses[index].address == 0
+    }
+
     /// The accesses that the same call made before this one, latest first.
     fn before(&self, index: usize) -> impl Iterator<Item = &Access> {
         self.accesses[..index].iter().rev().take(64).take_while(move |it| it.event == self.accesses[index].event)
@@ -167,7 +186,13 @@ impl<'a> Targets<'a> {
             // The later rounds of a loop show nothing that the first two do not.
             _ if access.visits > 2 => None,
             // A load and then a store of one word may stand where a single atomic update was needed.
-            Point::Store if has_read_it() && self.conflicts(index).any(|it| writes(&self.accesses[it])) => Some(1),
+            Point::Store if has_read_it() && self.conflicts(index).any(|it| writes(&self.accesses[it])) => {
+                Some(if access.is_relaxed { 3 } else { 1 })
+            }
+            // No other thread has used it, though one might if it came at the right time.
+            Point::Store | Point::Atomic | Point::CompareAndSwap | Point::Load if !self.is_shared(index) => Some(90),
+            // Most relaxed atomics are statistics and hints.
+            Point::Atomic | Point::CompareAndSwap | Point::Load if access.is_relaxed => Some(60),
             Point::Store | Point::Atomic if has_read_it() => Some(4),
             Point::Store | Point::Atomic | Point::CompareAndSwap | Point::Call | Point::Unlocked => Some(12),
             Point::Load | Point::Yield => Some(30),
@@ -208,7 +233,7 @@ impl<'a> Targets<'a> {
     pub fn aim(&self, tries: &mut Tries, rng: &mut Rng) -> Option<Trace> {
         let (mut stops, count) = (Vec::new(), magnitude(rng.f64().sqrt(), 2 + self.trace.events.len() as u64 / 12));
         for (site, indices) in self.least_tried(count as usize, tries, rng) {
-            *tries.aims.entry(*site).or_default() += 1;
+            *tries.aims.entry(*site).or_default() += self.tries_of_a_run();
             // Of a few of its accesses, the one whose conflict has been tried least. That of a rare path is often new.
             let some = (0..1 << rng.u32(..5)).map(|_| indices[rng.usize(..indices.len())]);
             let tries_of =
@@ -232,12 +257,30 @@ impl<'a> Targets<'a> {
     /// Returns the trace with one preemption, at a site that has been tried least, and with new calls during it.
     pub fn contest(&self, has_remote_frees: bool, tries: &mut Tries, rng: &mut Rng) -> Option<Trace> {
         let (site, indices) = self.least_tried(1, tries, rng).pop().filter(|_| rival::is_possible(self.trace))?;
-        *tries.aims.entry(*site).or_default() += 1;
+        *tries.aims.entry(*site).or_default() += self.tries_of_a_run();
         let index = indices[rng.usize(..indices.len())];
         let rest = self.accesses[index + 1..].iter().take_while(|it| it.event == self.accesses[index].event);
         let further = rest.filter(|it| writes(it)).take(magnitude(rng.f64().powi(2), 40) as usize).last();
         let places = [&self.accesses[index], further.unwrap_or(&self.accesses[index])].map(|it| it.location);
-        rival::with_rival(self.trace, self.position(index), places, has_remote_frees, rng)
+        let model = (rng.u8(..3) > 0).then(|| self.model(index, tries, rng)).flatten();
+        rival::with_rival(self.trace, self.position(index), places, model, has_remote_frees, rng)
+    }
+
+    /// The position of another thread's call, earlier or later, that writes the word of this access or one that was read
+    /// shortly before. Of a few, it is the one that has been tried least.
+    fn model(&self, index: usize, tries: &mut Tries, rng: &mut Rng) -> Option<usize> {
+        let access = &self.accesses[index];
+        let draw = |_| {
+            let back = magnitude(rng.f64().powi(2), 24) as usize - 1;
+            let read = self.before(index).filter(|it| !writes(it) || !is_plain(it));
+            let word = [access].into_iter().chain(read).nth(back)?.address;
+            let other = *rng.choice(self.by_word.get(&word)?)?;
+            (self.thread(other) != self.thread(index) && writes(&self.accesses[other])).then_some(other)
+        };
+        let pair = |&other: &usize| [access.site, self.accesses[other].site];
+        let other = (0..24).filter_map(draw).min_by_key(|other| tries.pairs.get(&pair(other)).copied())?;
+        *tries.pairs.entry(pair(&other)).or_default() += 1;
+        Some(self.position(other))
     }
 
     fn stop_at(&self, index: usize, stops: &mut Vec<(usize, Op)>, rng: &mut Rng) {
@@ -298,16 +341,16 @@ impl Tries {
         chosen.into_iter().map(stop).collect()
     }
 
-    /// Keeps the trace for the sites that it reaches first or with fewer events, and for a few others.
+    /// Keeps the trace for the sites that it reaches first or sooner, and for a few others.
     pub fn remember(&mut self, targets: &Targets<'_>, rng: &mut Rng) {
-        let trace = Rc::new(targets.trace.clone());
+        let trace = Rc::new((targets.trace.clone(), targets.time));
         for (site, _) in &targets.by_site {
-            let [recent, shortest] = self.reaching.entry(*site).or_insert_with(|| [trace.clone(), trace.clone()]);
-            if rng.usize(..8 * trace.events.len()) < recent.events.len() {
+            let [recent, quickest] = self.reaching.entry(*site).or_insert_with(|| [trace.clone(), trace.clone()]);
+            if trace.1.mul_f64(8.0 * rng.f64()) < recent.1 {
                 *recent = trace.clone();
             }
-            if trace.events.len() < shortest.events.len() {
-                *shortest = trace.clone();
+            if trace.1 < quickest.1 {
+                *quickest = trace.clone();
             }
         }
     }
@@ -318,7 +361,7 @@ impl Tries {
         let (&site, traces) = self.reaching.iter().min_by_key(|&(&site, _)| self.spent(site) * rng.u64(32..=64))?;
         // It counts as a try, since another run may not reach the site.
         *self.aims.entry(site).or_default() += 1;
-        let mut trace = Trace::clone(&traces[usize::from(rng.u8(..3) > 0)]);
+        let mut trace = traces[usize::from(rng.u8(..3) > 0)].0.clone();
         let length = trace.events.len();
         if length > SHORT_EVENTS && rng.bool() {
             let cut = rng.usize(1..length / 2);
@@ -349,7 +392,7 @@ mod tests {
             trace.events.push(Event::new(thread, Op::malloc(event, 8)));
             let access = |(&(kind, address), site): (_, u32)| {
                 let location = Location { function: Default::default(), line: site, kind, nth: 1 };
-                Access { event, location, site, visits: 1, address }
+                Access { event, location, site, visits: 1, address, is_relaxed: false }
             };
             accesses.extend(points.iter().zip(1..).map(access));
         }
@@ -367,7 +410,8 @@ mod tests {
     fn the_last_site_of_a_long_call_is_tried_as_often_as_the_first() {
         let locks: Vec<_> = (1..=40).map(|lock| (Point::Call, lock)).collect();
         let (trace, accesses) = logged(&[(0, &locks), (1, &[])]);
-        let (targets, mut tries, rng) = (Targets::new(&trace, &accesses), Tries::default(), &mut Rng::with_seed(1));
+        let (targets, mut tries, rng) =
+            (Targets::new(&trace, &accesses, TRY_TIME), Tries::default(), &mut Rng::with_seed(1));
         let mut counts = [0; 40];
         for _ in 0..800 {
             stops(&targets.aim(&mut tries, rng).unwrap()).for_each(|(site, _)| counts[site as usize - 1] += 1);
@@ -380,7 +424,7 @@ mod tests {
         use Point::*;
         let call: &[_] = &[(Call, 8), (Write, 16), (Unlocked, 8), (Load, 24), (Store, 24)];
         let (trace, accesses) = logged(&[(0, call), (1, call)]);
-        let targets = Targets::new(&trace, &accesses);
+        let targets = Targets::new(&trace, &accesses, TRY_TIME);
         assert_eq!([0, 1, 4].map(|index| targets.cost(index)), [Some(12), None, Some(1)]);
     }
 
@@ -391,7 +435,7 @@ mod tests {
         let pop: &[_] = &[(Load, 8), (Read, 16), (CompareAndSwap, 8)];
         let contention = |calls: &[_]| {
             let (trace, accesses) = logged(calls);
-            Targets::new(&trace, &accesses).contention()
+            Targets::new(&trace, &accesses, TRY_TIME).contention()
         };
         assert_eq!(contention(&[(0, push), (1, push), (2, push)]), 0);
         assert_eq!(contention(&[(0, push), (1, pop), (1, pop), (2, pop)]), 2);

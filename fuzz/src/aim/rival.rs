@@ -7,7 +7,7 @@ use fastrand::Rng;
 use foldhash::HashMap;
 use lmatrace::{At, DESTRUCTOR_ROUNDS, Event, Header, Location, ObjectId, Op, ThreadId, Trace};
 
-use super::stops::{probe_count, size_at};
+use super::stops::{most_probes, probe_count, size_at};
 use crate::generate::{Live, magnitude, weighted};
 
 const MOST_CALLS: u64 = 12;
@@ -27,6 +27,17 @@ enum Deed {
     Recycle,
 }
 
+impl Deed {
+    fn of(op: Op) -> Self {
+        match op {
+            Op::Detach => Self::Exit,
+            Op::Maintain => Self::Maintain,
+            op if op.frees() => Self::Free,
+            _ => Self::Allocate,
+        }
+    }
+}
+
 /// Whether any thread may allocate, and free what the contract lets it, at any point of the trace.
 pub fn is_possible(trace: &Trace) -> bool {
     trace.ops().all(|op| match op {
@@ -44,7 +55,8 @@ const DEEDS: [(u32, Deed); 5] =
 struct Contest<'a> {
     events: Vec<Event>,
     call: Event,
-    /// The size that the call is about.
+    /// The call that the rival's are like, and the size that it is about.
+    model: Op,
     size: u64,
     has_remote_frees: bool,
     running: Vec<ThreadId>,
@@ -64,7 +76,20 @@ impl<'a> Contest<'a> {
         let (events, running, blocks, heirs) = Default::default();
         let latest_thread = trace.events.iter().map(|event| event.thread).max()?;
         let latest_object = trace.ops().filter_map(|op| op.object()).max().unwrap_or(0);
-        Some(Self { events, call, size, has_remote_frees, running, blocks, heirs, latest_thread, latest_object, rng })
+        let model = call.op;
+        Some(Self {
+            events,
+            call,
+            model,
+            size,
+            has_remote_frees,
+            running,
+            blocks,
+            heirs,
+            latest_thread,
+            latest_object,
+            rng,
+        })
     }
 
     fn push(&mut self, event @ Event { thread, op, .. }: Event) {
@@ -87,17 +112,15 @@ impl<'a> Contest<'a> {
         self.heirs.get(&thread).map_or(thread, |&heir| self.heir(heir))
     }
 
-    /// One like the stopped call.
     fn request(&mut self) -> Op {
-        let mut op =
-            if self.call.op.creates() && !self.call.op.failed() { self.call.op } else { Op::malloc(0, self.size) };
+        let mut op = if self.model.creates() && !self.model.failed() { self.model } else { Op::malloc(0, self.size) };
         self.latest_object += 1;
         *op.object_mut().expect("it creates one") = self.latest_object;
         op
     }
 
     fn allocate(&mut self, threads: impl Iterator<Item = ThreadId>) {
-        for thread in threads {
+        for thread in threads.take(most_probes(self.size)) {
             let request = self.request();
             self.push(Event::new(thread, request));
         }
@@ -123,7 +146,7 @@ impl<'a> Contest<'a> {
         let (own, mut blocks) = (self.call.op.object(), self.blocks.clone());
         blocks.retain(|block| Some(block.object) != own && self.may_free(thread, block));
         // Blocks of one size that were allocated at about the same time share a page.
-        let distance = |block: &Live| own.map_or(0, |own| own.abs_diff(block.object));
+        let distance = |block: &Live| self.model.object().map_or(0, |near| near.abs_diff(block.object));
         blocks.sort_by_cached_key(|block| (block.size != self.size, distance(block) * self.rng.u64(1..4)));
         blocks.iter().take(count).for_each(|block| self.push(Event::new(thread, Op::free(block.object))));
     }
@@ -149,12 +172,12 @@ impl<'a> Contest<'a> {
         let filling = (PAGE_BYTES / self.size.max(1) + 2).min(MOST_FILLING) as usize;
         self.rng.bool().then(|| self.allocate(std::iter::repeat_n(thread, filling)));
         self.free_neighbours(thread, 3 * MOST_FILLING as usize);
-        (self.rng.u8(..3) == 0).then(|| self.act(thread, Deed::Maintain, false));
+        self.rng.bool().then(|| self.act(thread, Deed::Maintain, false));
         match self.rng.bool() {
             true => self.allocate(std::iter::repeat_n(thread, 2 * filling)),
             false => self.allocate_other_size(thread),
         }
-        (self.rng.u8(..3) == 0).then(|| self.act(thread, Deed::Exit, false));
+        self.rng.bool().then(|| self.act(thread, Deed::Exit, false));
     }
 
     fn retire(&mut self, thread: ThreadId) {
@@ -187,6 +210,14 @@ impl<'a> Contest<'a> {
         }
     }
 
+    /// An exit goes through all that a thread has, such as its queue of remote frees. New threads take over what is left.
+    fn exit_all(&mut self) {
+        let mut threads = self.running.clone();
+        self.rng.shuffle(&mut threads);
+        threads.extend([self.new_thread(), self.new_thread()]);
+        threads.into_iter().for_each(|thread| self.act(thread, Deed::Exit, false));
+    }
+
     /// What the stopped call has in hand may have to be given up, and then be used again.
     fn act_further(&mut self, rival: ThreadId, count: u8) {
         for _ in 0..count {
@@ -198,11 +229,14 @@ impl<'a> Contest<'a> {
 
     /// Adds calls that make damage show, after the stopped one has gone on. They may be the `rest` of its trace.
     fn conclude(mut self, header: &Header, rival: ThreadId, rest: &[Event]) -> Trace {
-        let leaves_blocks = !self.heirs.is_empty() && !self.has_remote_frees;
         (self.call.op == Op::Detach).then(|| self.retire(self.call.thread));
+        // What the call has left behind may do harm only once its page has had another use.
+        let count = self.rng.u8(..6).saturating_sub(3);
+        self.act_further(rival, count);
         // These make a damaged free list hand out a bad block. New threads take over what the exited ones have left.
         let threads = [self.heir(self.call.thread), self.heir(rival), self.new_thread()];
         let probing = threads.into_iter().take(if self.heirs.is_empty() { 2 } else { 3 }).cycle();
+        let leaves_blocks = !self.heirs.is_empty() && !self.has_remote_frees;
         let count = probe_count(self.size, self.rng);
         let frees = rest.is_empty() || leaves_blocks || self.rng.bool();
         if !frees || self.rng.bool() {
@@ -213,6 +247,7 @@ impl<'a> Contest<'a> {
                 self.free_some(&threads);
                 self.allocate(probing.clone().take(count.clamp(16, 48)));
             }
+            self.rng.bool().then(|| self.exit_all());
         } else {
             for &event in rest.iter().take(magnitude(self.rng.f64().sqrt(), LATER_EVENTS) as usize) {
                 self.events.push(Event { thread: self.heir(event.thread), ..event });
@@ -225,11 +260,12 @@ impl<'a> Contest<'a> {
 }
 
 /// The call at `position` stops at `here`. A rival that does the same may stop too, at `further` on that call's path, so
-/// that both are inside the same stretch of code.
+/// that both are inside the same stretch of code. With the position of a `model`, the rival does as that call did.
 pub fn with_rival(
     trace: &Trace,
     position: usize,
     [here, further]: [Location; 2],
+    model: Option<usize>,
     has_remote_frees: bool,
     rng: &mut Rng,
 ) -> Option<Trace> {
@@ -239,14 +275,19 @@ pub fn with_rival(
     let owner = contest.blocks.iter().find(|block| Some(block.object) == call.op.object()).map(|block| block.owner);
     [stop(call.thread, here), call].into_iter().for_each(|event| contest.push(event));
 
-    let own_deed = match call.op {
-        Op::Detach => Deed::Exit,
-        Op::Maintain => Deed::Maintain,
-        op if op.frees() => Deed::Free,
-        _ => Deed::Allocate,
+    let own_deed = Deed::of(call.op);
+    let (deed, thread) = match model.map(|position| (position, trace.events[position])) {
+        Some((position, Event { thread, op, .. })) => {
+            (contest.model, contest.size) = (op, size_at(trace, position).unwrap_or(contest.size));
+            (
+                if contest.rng.u8(..3) == 0 { Deed::Recycle } else { Deed::of(op) },
+                Some(thread).filter(|thread| contest.running.contains(thread)),
+            )
+        }
+        None if contest.rng.u8(..5) < 2 => (own_deed, None),
+        None => (weighted(contest.rng.u8(..), &DEEDS), None),
     };
-    let deed = if contest.rng.u8(..5) < 2 { own_deed } else { weighted(contest.rng.u8(..), &DEEDS) };
-    let rival = contest.choose_rival(deed, owner);
+    let rival = thread.unwrap_or_else(|| contest.choose_rival(deed, owner));
     contest.act(rival, deed, true);
     let last = contest.events.len() - 1;
     let stops_too = deed == own_deed && last > position + 1 && contest.rng.bool();
@@ -296,8 +337,16 @@ mod tests {
         let trace = Trace::from_bytes(text.replace(';', "\n").as_bytes()).unwrap();
         let place = Location { function: Default::default(), line: 1, kind: Point::Atomic, nth: 1 };
         let has_remote_free = |is_allowed| {
-            let variant =
-                |seed| with_rival(&trace, 1 + seed as usize % 6, [place; 2], is_allowed, &mut Rng::with_seed(seed));
+            let variant = |seed| {
+                with_rival(
+                    &trace,
+                    1 + seed as usize % 6,
+                    [place; 2],
+                    (seed % 5 > 1).then_some(seed as usize % 7),
+                    is_allowed,
+                    &mut Rng::with_seed(seed),
+                )
+            };
             (0..600).filter_map(variant).any(|variant| {
                 assert!(variant.validate().is_ok() && variant.ops().any(|op| op == Op::Resume));
                 let owner = |object| variant.events.iter().find(|it| it.op.object() == object).map(|it| it.thread);

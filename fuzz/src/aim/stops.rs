@@ -30,10 +30,15 @@ pub fn size_at(trace: &Trace, position: usize) -> Option<u64> {
     trace.events[..=position].iter().rev().filter(is_like).find_map(|event| event.op.size())
 }
 
+/// Each large block may need a mapping and an entry for each of its pages.
+pub fn most_probes(size: u64) -> usize {
+    ((32 << 20) / size.max(1)).clamp(2, 1000) as usize
+}
+
 /// Mostly a few. A damaged part of the heap may lie behind a thread's cache, which takes hundreds to empty.
 pub fn probe_count(size: u64, rng: &mut Rng) -> usize {
     let most = ((4 << 20) / size.max(1)).clamp(8, 1000) as usize;
-    if rng.u8(..4) == 0 { rng.usize(8..=most) } else { 8 }
+    most_probes(size).min(if rng.u8(..4) == 0 { rng.usize(8..=most) } else { 8 })
 }
 
 /// Adds allocations after the second event, on both events' threads and with the first event's size. They make a

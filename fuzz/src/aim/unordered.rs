@@ -77,7 +77,14 @@ mod tests {
             let location = |kind| Location { function: Default::default(), line: 0, kind, nth: 1 };
             points
                 .iter()
-                .map(|&(kind, address)| Access { event, location: location(kind), site: 0, visits: 1, address })
+                .map(|&(kind, address)| Access {
+                    event,
+                    location: location(kind),
+                    site: 0,
+                    visits: 1,
+                    address,
+                    is_relaxed: false,
+                })
                 .collect()
         };
         pairs(&Trace { header: Header::new(Origin::Generated), events }, &[call(1, first), call(2, second)].concat())

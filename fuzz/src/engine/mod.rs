@@ -94,7 +94,7 @@ pub fn serve(engine: Engine, scratch: &Path, seed: u32) -> anyhow::Result<()> {
     config.candidates.iter().flat_map(|it| &it.sources).zip(builds).for_each(|(it, builds)| it.adopt(&builds));
     let session = UnixDatagram::unbound()?;
     session.connect(config.socket())?;
-    let search = Search::new(&config, Some(session))?;
+    let search = Search::new(&config, Some(session))?.seeded(seed.into());
     match engine {
         #[cfg(feature = "libfuzzer")]
         Engine::Libfuzzer => libfuzzer::serve(search, &lma_corpus::Corpus::at(&config.corpus).inputs(), seed),

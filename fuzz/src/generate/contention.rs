@@ -109,8 +109,7 @@ impl Contention {
         self.trace
     }
 
-    /// Makes a few calls for each size on a nearly empty heap, where any call may map or unmap memory. One trace has
-    /// several such rounds, since starting a worker costs more than a round does.
+    /// Makes a few calls for each size on a nearly empty heap, where any call may map or unmap memory.
     pub fn short_rounds(mut self, sizes: &[u64], rng: &mut Rng) -> Trace {
         for &size in sizes {
             let pace =

@@ -11,6 +11,7 @@ mod lifetime;
 mod long_runs;
 mod requests;
 mod shapes;
+mod stress;
 mod threads;
 
 use std::hash::BuildHasher;
@@ -82,6 +83,7 @@ enum TraceKind {
     Faults,
     Contention,
     Crowds,
+    LargeBlocks,
     LargeHeap,
     Release,
 }
@@ -113,7 +115,6 @@ impl Generator {
             &[
                 (21, (TraceKind::Calls, false)),
                 (1, (TraceKind::LongRun, false)),
-                (2 * threads, (TraceKind::LongRun, true)),
                 (24 * threads, (TraceKind::Calls, true)),
                 (14 * threads * controlled, (TraceKind::Contention, true)),
                 (3 * cycles, (TraceKind::Cycles, false)),
@@ -121,6 +122,7 @@ impl Generator {
                 (9 * faults, (TraceKind::Faults, false)),
                 (3 * faults * threads, (TraceKind::Faults, true)),
                 (3 * threads, (TraceKind::Crowds, true)),
+                (5, (TraceKind::LargeBlocks, false)),
                 (3 * u32::from(self.size_classes.lazy.malloc), (TraceKind::LargeHeap, false)),
                 (2 * u32::from(self.contract.returns_memory_within.is_some()), (TraceKind::Release, false)),
             ],
@@ -130,7 +132,6 @@ impl Generator {
             return self.contention(&mut Rng::with_seed(FixedState::default().hash_one((head, phases))));
         }
         let schedulers: &[_] = match kind {
-            TraceKind::LongRun => &[(1, Free), (3, Jittered)],
             TraceKind::Cycles => &[(4, Serial), (1, Free)],
             TraceKind::Crowds => &[(6, Serial), (1, Free), (1, Jittered)],
             _ => &[(1, Serial), (2, Free), (5, Jittered), (32 * controlled, Controlled)],
@@ -140,6 +141,7 @@ impl Generator {
             _ if kind == TraceKind::Cycles => 600,
             _ if matches!(kind, TraceKind::LongRun | TraceKind::Release) => 30_000,
             _ if matches!(kind, TraceKind::Crowds | TraceKind::LargeHeap) => 2000,
+            _ if kind == TraceKind::LargeBlocks => 40,
             // Each switch of threads is a system call.
             Serial | Controlled => weighted(head.length, &[(2, 6), (4, 40), (4, 300), (1, 1200)]),
             Free if !is_threaded => weighted(head.length, &[(4, 8), (6, 100), (8, 1200), (2, 6000), (1, 30_000)]),
@@ -151,7 +153,7 @@ impl Generator {
         let most_phases = match kind {
             TraceKind::LongRun | TraceKind::Crowds | TraceKind::LargeHeap | TraceKind::Release => 1,
             // Memory that earlier phases left idle would soak up a leak.
-            TraceKind::Cycles => 3,
+            TraceKind::Cycles | TraceKind::LargeBlocks => 3,
             _ => phases.len(),
         };
         for (index, &phase) in phases.iter().enumerate().take(most_phases) {
@@ -166,6 +168,7 @@ impl Generator {
             match kind {
                 TraceKind::Calls => state.setup(),
                 TraceKind::Faults => state.inject(is_threaded, index == 0),
+                TraceKind::LargeBlocks if faults > 0 && head.seed % 3 == 0 => state.inject(false, index == 0),
                 _ => {}
             }
             // Threads race only on shared data, which mostly belongs to one size class.
@@ -173,9 +176,9 @@ impl Generator {
                 state.requests.keep_to_one_size();
             }
             let shapes = match kind {
-                TraceKind::LongRun if is_threaded => long_runs::THREADED_SHAPES,
                 TraceKind::LongRun => long_runs::SHAPES,
                 TraceKind::Crowds => crowds::SHAPES,
+                TraceKind::LargeBlocks => shapes::MAPPING_SHAPES,
                 TraceKind::LargeHeap => large_heaps::SHAPES,
                 TraceKind::Release => large_heaps::RELEASE_SHAPES,
                 TraceKind::Cycles if is_threaded => cycles::THREADED_SHAPES,
@@ -203,10 +206,12 @@ impl Generator {
             chosen.unwrap_or_else(|| contention::large_size(rng)).min(most)
         };
         let contention = Contention::new(Features::promised(&self.contract));
-        if rng.bool() {
+        if rng.u8(..5) < 2 {
             return contention.waves(size(1, rng), rng);
         }
-        let sizes: Vec<_> = (0..rng.usize(3..=8)).map(|_| size(2, rng)).collect();
+        // A rival can empty a page only if few blocks are in it, as after one round.
+        let rounds = if rng.u8(..3) > 0 { 1 } else { rng.usize(2..=8) };
+        let sizes: Vec<_> = (0..rounds).map(|_| size(2, rng)).collect();
         contention.short_rounds(&sizes, rng)
     }
 }

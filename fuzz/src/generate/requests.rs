@@ -187,6 +187,13 @@ impl<'a> Requests<'a> {
         size.saturating_add_signed(NEARBY[self.rng.usize(..NEARBY.len())])
     }
 
+    /// Near the end of the size's class, if that is known.
+    pub fn near_edge(&mut self, size: u64) -> u64 {
+        let edges = &self.generator.size_classes.edges;
+        let edge = edges.get(edges.partition_point(|&edge| edge < size)).copied().filter(|&edge| edge <= 2 * size);
+        self.near(edge.unwrap_or(size))
+    }
+
     pub fn align(&mut self, size: u64) -> u64 {
         let byte = if self.phase.align.is_multiple_of(2) { self.phase.align } else { self.rng.u8(..) };
         let constant = || self.generator.size_classes.constants.align(f64::from(byte) / 256.0, size as usize / 8);

@@ -1,5 +1,7 @@
 //! What a search can learn from a replay, beyond the verdict.
 
+use std::time::Instant;
+
 use lmatrace::{At, Concurrency, Event, Location, Op, Point, Trace};
 
 use crate::Verdict;
@@ -14,6 +16,8 @@ pub struct Access {
     pub visits: u32,
     /// The word or the lock, or 0.
     pub address: u64,
+    /// For an atomic: whether it orders nothing.
+    pub is_relaxed: bool,
 }
 
 /// A place in the candidate's code that has run.
@@ -67,6 +71,8 @@ pub struct Observed {
     pub repeated_calls: u64,
     /// It ran in a worker that had been reset after an earlier trace.
     pub was_reset: bool,
+    /// When its worker was seen to have finished or failed. Naming the functions of a crash comes afterwards.
+    pub ended_at: Option<Instant>,
 }
 
 impl Observed {

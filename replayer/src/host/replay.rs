@@ -169,9 +169,10 @@ impl Replayer {
             Ok(found) => found,
             Err((status, reason)) => return Ok(Verdict::new(status, Some(reason)).into()),
         };
-        let added = trace.events[validator.events() as usize..].iter().map(|&event| validator.accept(event));
-        let session = Session::new(build, &pools[usize::from(options.resets)], options, &trace.header, true);
-        let mut run = session.run_more(image, added, is_last)?;
+        let added = &trace.events[validator.events() as usize..];
+        let session =
+            Session::new(build, &pools[usize::from(options.resets)], options, &trace.header, !options.only_judges);
+        let mut run = session.run_more(image, (added, validator), is_last)?;
         run.observations.iter_mut().for_each(|call| call.op = trace.events[call.event as usize - 1].op);
         Ok(run)
     }

@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 
 use foldhash::fast::FixedState;
-use lmatrace::{Location, Name};
+use lmatrace::{Location, Name, Point};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -14,6 +14,8 @@ pub enum Exploration {
     /// Preempts again and again at one in so many of the candidate's atomics and locks, at fewer of the instructions
     /// that touch another thread's data, and at very few others. A rare path is as likely to be chosen as a hot one.
     Sites { seed: u64, one_in: u32 },
+    /// The same at locks and at atomics that order something, and nowhere else. Plain accesses then cost little.
+    Atomics { seed: u64, one_in: u32 },
     /// The same at every compare-and-swap and nowhere else, for races in lock-free code that take several threads.
     Swaps { seed: u64 },
     /// Stops a thread at such a site, and the next thread that passes it a little further on.
@@ -24,6 +26,8 @@ pub enum Exploration {
     LogAccesses,
     /// The same, with a log that begins at the first call that has a preemption.
     LogAfterPreemption,
+    /// The same, with a log of only the calls that are preempted, and those that begin meanwhile.
+    LogWhileStopped,
     /// The same, with a log of every point.
     LogAllPoints,
     /// The same, with a log of only the reads that could see an old value under a weak memory model.
@@ -33,6 +37,15 @@ pub enum Exploration {
 impl Exploration {
     pub fn focus(seed: u64, locations: &[Location]) -> Self {
         Self::Focus { seed, locations: locations.iter().map(location_id).collect() }
+    }
+
+    /// Whether it may preempt at a plain read or write, or logs one.
+    pub(crate) fn needs_plain_accesses(&self) -> bool {
+        let is_plain = |id: &u32| [Point::Read, Point::Write].map(|kind| kind as u32).contains(&(id & KIND_MASK));
+        match self {
+            Self::Focus { locations, .. } => locations.iter().any(is_plain),
+            _ => !matches!(self, Self::Atomics { .. } | Self::Swaps { .. }),
+        }
     }
 
     /// For a race of which nothing is known.

@@ -131,6 +131,8 @@ pub struct LoggedPoint {
     /// The same for the id of the source location.
     pub location: u32,
     pub nth: u32,
+    /// The size of a plain access, or the memory order of an atomic.
+    pub detail: u8,
     pub address: usize,
 }
 

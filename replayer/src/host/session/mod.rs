@@ -8,7 +8,7 @@ mod repetition;
 
 use std::time::Duration;
 
-use lmatrace::{Checked, Concurrency, Event, Header, Op, ProcessId, Profile};
+use lmatrace::{Checked, Concurrency, Event, Header, Op, ProcessId, Profile, Validator};
 
 use crate::host::compile::Compiler;
 use crate::host::images::{self, Pass};
@@ -188,13 +188,14 @@ impl<'a> Session<'a> {
     pub fn run_more(
         mut self,
         image: &mut Option<Image>,
-        events: impl Iterator<Item = Result<Checked, lmatrace::Error>>,
+        (events, validator): (&[Event], &mut Validator),
         is_last: bool,
     ) -> Result<Observed, lmatrace::Error> {
         let mut running = image.take().unwrap_or_else(|| self.begin(0));
         let (mut outcome, mut latest) = (Ok(()), 0);
-        for checked in events {
-            let checked = checked?;
+        for &event in events {
+            // A result with the whole error in it would be copied through memory, which takes as long as the check.
+            let Ok(checked) = validator.check(event) else { return validator.accept(event).map(|_| self.run) };
             (outcome, latest) = (self.push(&mut running, &checked), checked.number);
             if outcome.is_err() {
                 break;
@@ -208,9 +209,11 @@ impl<'a> Session<'a> {
 
     fn pause(&mut self, image: &mut Image) -> Result<(), Stop> {
         let supervisor = self.settle(image, false)?;
-        supervisor.take_observations(&mut self.run);
+        if self.is_observed {
+            supervisor.take_observations(&mut self.run);
+            self.run.coverage = supervisor.take_coverage();
+        }
         supervisor.batch.details.clear();
-        self.run.coverage = supervisor.take_coverage();
         (self.run.verdict.refused, self.run.served) = (supervisor.tally.refused, supervisor.tally.served);
         (image.is_paused, image.resident) = (true, 0);
         Ok(())
@@ -304,6 +307,7 @@ impl<'a> Session<'a> {
             && self.header.profile == Profile::Manual;
         let (verdict, tally) = (&mut self.run.verdict, supervisor.tally);
         self.run.was_reset = supervisor.was_reset();
+        self.run.ended_at = supervisor.looked_at;
         self.run.served += tally.served;
         verdict.refused += tally.refused;
         verdict.sampled += tally.sampled;

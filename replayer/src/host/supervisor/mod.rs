@@ -10,7 +10,7 @@ mod symbols;
 use std::io;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use procfs::process::Process;
 use rustix::process::{self, Pid, Signal};
@@ -103,6 +103,8 @@ pub struct Supervisor {
     meter: HeapMeter,
     pub tally: Tally,
     pub census: Option<Census>,
+    /// When it last looked at a worker that it was waiting for.
+    pub looked_at: Option<Instant>,
 }
 
 impl Supervisor {
@@ -134,6 +136,7 @@ impl Supervisor {
             meter: HeapMeter::default(),
             tally: Tally::default(),
             census: None,
+            looked_at: None,
         })
     }
 
@@ -177,7 +180,9 @@ impl Supervisor {
         let (mut still_ticks, mut latest_sign) = (0, None);
         let (mut peak, mut processor_time) = (0, 0);
         while self.is_executing {
-            match self.receive(Some(TICK))? {
+            let report = self.receive(Some(TICK))?;
+            self.looked_at = Some(Instant::now());
+            match report {
                 Some(Report::Executed(tally)) => {
                     (self.is_executing, self.tally) = (false, tally);
                     self.failed_resets += u32::from(self.options.resets);
@@ -341,6 +346,7 @@ impl Supervisor {
                 visits: point.visits,
                 location: self.locations.name(point.location, point.nth)?,
                 address: point.address as u64,
+                is_relaxed: point.detail == 0,
             })
         }));
         for ((&Detail { event, .. }, outcome), step) in

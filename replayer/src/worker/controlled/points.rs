@@ -24,6 +24,9 @@ use crate::{Exploration, Finding, Kind};
 
 /// A thread that passes this many points without a write is taken to spin, and gives way.
 const SPIN_POINTS: u64 = 2000;
+const POLLS_OF_A_SPIN: u32 = 4;
+/// A search preempts at no later visit to a place, since a replay that spins for longer would count differently.
+const MOST_EXPLORED_VISITS: u32 = 1000;
 /// It also gives way this often whatever it does, since some spin loops write.
 const BUSY_POINTS: u32 = 50_000;
 const LIVELOCK_POINTS: u64 = 20_000_000;
@@ -61,6 +64,8 @@ struct Call {
     is_weak: bool,
     /// Nothing can stop it and nobody asks where it goes, so its points need no names.
     is_unwatched: bool,
+    /// The same for its plain reads and writes.
+    skips_plain: bool,
     /// The trace's preemptions, each until the call comes to it, and how many the call has had.
     planned: [Option<Preemption>; MOST_PREEMPTIONS],
     preemptions: usize,
@@ -73,6 +78,8 @@ struct Call {
     /// that such a trace gives way at the same places as it did then.
     points_since_write: [u64; 2],
     longest_spin: u64,
+    /// The word at which it last gave way for spinning, and how often it has been there since.
+    spun_on: (usize, u32),
     sleeps: u32,
     idle_polls: u32,
     /// Whether it has passed a point since it last found a lock taken.
@@ -128,7 +135,10 @@ pub fn begin(view: View, run: &Run) {
     let is_planned = run.preemptions[0].is_some();
     let is_logging = HAS_PLANNED_PREEMPTION.fetch_or(is_planned, Relaxed);
     let is_unwatched = !(is_planned || is_weak || with_queue(|queue| queue.is_anyone_stopped()))
-        && EXPLORATION.get().is_none_or(|it| matches!(it, Exploration::LogAfterPreemption) && !is_logging);
+        && EXPLORATION.get().is_none_or(|it| match it {
+            Exploration::LogAfterPreemption => !is_logging,
+            _ => matches!(it, Exploration::LogWhileStopped),
+        });
     let [location_visits, site_visits] =
         SPARE_COUNTS.lock().expect("a panic ends the worker").pop().unwrap_or_default();
     CALL.set(ManuallyDrop::new(Some(Call {
@@ -137,6 +147,7 @@ pub fn begin(view: View, run: &Run) {
         outcome,
         is_weak,
         is_unwatched,
+        skips_plain: !is_planned && EXPLORATION.get().is_some_and(|it| !it.needs_plain_accesses()),
         planned: run.preemptions,
         preemptions: 0,
         location_visits,
@@ -145,6 +156,7 @@ pub fn begin(view: View, run: &Run) {
         numbered_points: 0,
         points_since_write: [0; 2],
         longest_spin: 0,
+        spun_on: (0, 0),
         sleeps: 0,
         idle_polls: 0,
         has_moved: true,
@@ -206,34 +218,45 @@ pub extern "C" fn hook(code: c_int, is_numbered: c_int, site: u32, address: usiz
             None => call.wait(code == TIMED_WAIT),
             Some(kind) if is_child => call.give_way_if_spinning(kind, false),
             Some(kind) if call.is_weak => call.pass_weakly(Operation { kind, address, detail }, is_numbered, site),
-            Some(kind) => call.pass(kind, is_numbered, site, address),
+            Some(kind) => call.pass(Operation { kind, address, detail }, is_numbered, site),
         })
     })
     .unwrap_or(Reply::Uncontrolled)
 }
 
+#[inline(always)]
 fn count_visit(visits: &mut HashMap<u32, u32>, key: u32) -> u32 {
     *visits.entry(key).and_modify(|count| *count = count.saturating_add(1)).or_insert(1)
 }
 
 impl Call {
-    fn pass(&mut self, kind: Point, is_numbered: bool, site: u32, address: usize) -> Reply {
+    #[inline(always)]
+    fn pass(&mut self, operation: Operation, is_numbered: bool, site: u32) -> Reply {
         self.numbered_points = self.numbered_points.wrapping_add(is_numbered.into());
         self.outcome.points.store(self.outcome.points.load(Relaxed).wrapping_add(1), Relaxed);
         self.has_moved = true;
-        if self.is_unwatched {
-            return self.give_way_if_spinning(kind, is_numbered);
+        self.has_progressed |= operation.kind == Point::Write;
+        match self.is_unwatched || self.skips_plain && matches!(operation.kind, Point::Read | Point::Write) {
+            true => self.give_way_if_spinning(operation.kind, is_numbered),
+            false => self.pass_watched(operation, is_numbered, site),
         }
+    }
+
+    #[inline(never)]
+    fn pass_watched(&mut self, Operation { kind, address, detail }: Operation, is_numbered: bool, site: u32) -> Reply {
         let (strategy, exploration) = (STRATEGY.get().expect("set before the first batch"), EXPLORATION.get());
         let location = shared().line_id(site).map_or(0, |id| id.load(Relaxed)) | kind as u32;
         let nth = count_visit(&mut self.location_visits, location);
-        self.has_progressed |= nth == 1 || kind == Point::Write;
+        self.has_progressed |= nth == 1;
         count_edge(self.latest.site, site);
 
         let logs_all = matches!(exploration, Some(Exploration::LogAllPoints));
-        let logs = matches!(exploration, Some(Exploration::LogAccesses | Exploration::LogAfterPreemption));
+        let logs = matches!(
+            exploration,
+            Some(Exploration::LogAccesses | Exploration::LogAfterPreemption | Exploration::LogWhileStopped)
+        );
         let visits = if logs { count_visit(&mut self.site_visits, site) } else { 0 };
-        self.latest = LoggedPoint { site, visits, location, nth, address, ..self.latest };
+        self.latest = LoggedPoint { site, visits, location, nth, detail, address, ..self.latest };
         // The further rounds of a loop would mostly fill the log.
         let most = if matches!(kind, Point::Read | Point::Write | Point::Load) { 2 } else { 254 };
         let is_logged = logs_all || (1..=most).contains(&visits);
@@ -247,13 +270,20 @@ impl Call {
             Some(id) => (id, planned.count) == (location, nth),
             None => is_numbered && planned.count == numbered_points,
         };
-        let planned = self.take_planned(is_here).map(|it| it.events.map_or(Pause::UntilNextEvent, Pause::Events));
-        let visit = Visit { thread: self.thread, kind, site, location, address, planned };
+        let planned = self.planned.iter().any(Option::is_some).then(|| self.take_planned(is_here)).flatten();
+        let planned = planned.map(|it| it.events.map_or(Pause::UntilNextEvent, Pause::Events));
+        let is_relaxed =
+            detail == 0 && matches!(kind, Point::Load | Point::Store | Point::Atomic | Point::CompareAndSwap);
+        let visit = Visit { thread: self.thread, kind, site, location, address, is_relaxed, planned };
         let ask = || strategy.lock().expect("a panic ends the worker").preempt(&visit);
-        let may_preempt = planned.is_some() || exploration.is_some() && !logs && !logs_all;
+        let may_preempt =
+            planned.is_some() || exploration.is_some() && !logs && !logs_all && nth <= MOST_EXPLORED_VISITS;
         let reply = match (may_preempt && self.preemptions < MOST_PREEMPTIONS).then(ask).flatten() {
             Some(pause) => self.preempt(pause),
-            None => self.give_way_if_spinning(kind, is_numbered),
+            None => {
+                exploration.inspect(|_| self.cut_spin_short(is_numbered));
+                self.give_way_if_spinning(kind, is_numbered)
+            }
         };
         if is_logged && kind != Point::Unlocked {
             shared().log(self.latest);
@@ -261,9 +291,21 @@ impl Call {
         reply
     }
 
+    /// A thread that waits for a preempted one gets a turn after every event. If it only polls the same word again, a
+    /// search counts the rest of that turn's points without making them.
+    fn cut_spin_short(&mut self, is_numbered: bool) {
+        if self.spun_on.0 == self.latest.address && self.spun_on.0 != 0 && !self.has_progressed {
+            self.spun_on.1 += 1;
+            let points = &mut self.points_since_write[usize::from(is_numbered)];
+            if self.spun_on.1 >= POLLS_OF_A_SPIN {
+                *points += SPIN_POINTS - 1 - *points % SPIN_POINTS;
+            }
+        }
+    }
+
     fn pass_weakly(&mut self, operation: Operation, is_numbered: bool, site: u32) -> Reply {
         with_weak_memory(|memory| memory.arrive(self.thread, operation));
-        let reply = self.pass(operation.kind, is_numbered, site, operation.address);
+        let reply = self.pass(operation, is_numbered, site);
         with_weak_memory(|memory| {
             // What the candidate's own threads order is not seen.
             if memory.may_be_stale(self.thread, operation) && !has_own_threads() {
@@ -362,7 +404,17 @@ impl Call {
         if is_idle { Reply::TimePasses } else { Reply::Controlled }
     }
 
+    #[inline(always)]
     fn give_way_if_spinning(&mut self, kind: Point, is_numbered: bool) -> Reply {
+        let may_spin = kind == Point::Yield
+            || self.points_since_write.iter().sum::<u64>() >= SPIN_POINTS - 1
+            || self.numbered_points >= BUSY_POINTS
+            || is_numbered && self.numbered_points == 0;
+        if may_spin { self.look_for_spinning(kind, is_numbered) } else { Reply::Controlled }
+    }
+
+    #[cold]
+    fn look_for_spinning(&mut self, kind: Point, is_numbered: bool) -> Reply {
         let limit = match (shared().is_quick.load(Relaxed), IS_CHILD.load(Relaxed)) {
             (0, false) => LIVELOCK_POINTS,
             (0, true) => LIVELOCK_POINTS / 10,
@@ -392,6 +444,7 @@ impl Call {
         if self.points_since_write[usize::from(is_numbered)] % SPIN_POINTS == SPIN_POINTS - 1
             || is_numbered && self.numbered_points.is_multiple_of(BUSY_POINTS)
         {
+            self.spun_on = (self.latest.address, 0);
             self.give_way(false, true);
         }
         Reply::Controlled

@@ -18,6 +18,8 @@ pub struct Visit {
     pub site: u32,
     pub location: u32,
     pub address: usize,
+    /// It is an atomic that orders nothing.
+    pub is_relaxed: bool,
     /// What the trace asks for here.
     pub planned: Option<Pause>,
 }
@@ -50,6 +52,7 @@ pub fn choose(exploration: Option<Exploration>) -> Box<dyn Strategy> {
         | Some(
             Exploration::LogAccesses
             | Exploration::LogAfterPreemption
+            | Exploration::LogWhileStopped
             | Exploration::LogAllPoints
             | Exploration::LogStaleReads,
         ) => Box::new(|visit: &Visit| visit.planned),
@@ -62,6 +65,9 @@ pub fn choose(exploration: Option<Exploration>) -> Box<dyn Strategy> {
             let mut sites = RandomSites::new(seed, one_in);
             preempt_often(seed, move |visit| sites.contains(visit))
         }
+        Some(Exploration::Atomics { seed, one_in }) => preempt_often(seed, move |visit| {
+            !visit.is_relaxed && Rng::with_seed(seed ^ u64::from(visit.site) << 20).u32(..one_in) == 0
+        }),
         Some(Exploration::Swaps { seed }) => preempt_often(seed, |visit| visit.kind == Point::CompareAndSwap),
         Some(Exploration::Focus { seed, locations }) => {
             preempt_often(seed, move |visit| locations.contains(&visit.location))

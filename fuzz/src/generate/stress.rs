@@ -1,0 +1,243 @@
+//! Rounds of a stress test: each thread makes random calls of every kind and size on a table of blocks, and passes some on.
+//!
+//! They find bugs by sheer numbers, so a call has to be as cheap to generate as to make. A round draws a few hundred
+//! requests first, and its calls only pick among those.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use fastrand::Rng;
+use lmatrace::{Concurrency, Event, Header, ObjectId, Op, Origin, ThreadId, Trace};
+
+use super::requests::Requests;
+use super::{Generator, magnitude, weighted};
+use crate::method::Class;
+use crate::recipe::Phase;
+
+const MOST_BYTES: u64 = 8 << 20;
+const MOST_LIVE_BYTES: u64 = 256 << 20;
+const MOST_REQUESTS: usize = 400;
+/// Roughly what a checked call takes, and how many of its block's bytes add a nanosecond.
+const CALL_NANOS: u64 = 150;
+const BYTES_IN_A_NANO: u64 = 64;
+
+/// The chances, in 256, of what happens to a block that is picked. Otherwise it is freed.
+#[derive(Clone, Copy)]
+struct Odds {
+    realloc: u8,
+    pass_on: u8,
+}
+
+#[derive(Clone, Copy)]
+struct Pace {
+    calls: usize,
+    /// The threads that run at a time, and the most blocks that each keeps.
+    width: usize,
+    slots: usize,
+    longest_burst: usize,
+    /// The calls that a thread makes in a row, and after how many such turns it exits on average.
+    turn: usize,
+    turns_of_a_life: usize,
+    /// The chance, in 256, that a turn ends by trimming the heap.
+    trims: u8,
+}
+
+struct Thread {
+    id: ThreadId,
+    /// An empty slot has 0.
+    slots: Vec<ObjectId>,
+    /// For the thread before it in the ring.
+    passed: Vec<ObjectId>,
+    /// The thread whose turn that was, which may have exited since.
+    passed_by: ThreadId,
+}
+
+struct Round<'a> {
+    events: Vec<Event>,
+    requests: Vec<Op>,
+    odds: Odds,
+    pace: Pace,
+    latest_object: ObjectId,
+    /// The edge that the next event needs.
+    after: Option<ThreadId>,
+    rng: &'a mut Rng,
+}
+
+fn mean_size(requests: &[Op]) -> u64 {
+    requests.iter().filter_map(Op::size).sum::<u64>() / requests.len().max(1) as u64
+}
+
+impl Generator {
+    /// Whether the candidate can run the rounds of this class.
+    pub fn can_stress(&self, class: Class) -> bool {
+        self.contract.collector.is_none()
+            && (class == Class::Stress || self.scope.threads && self.contract.threads)
+            && (class != Class::ControlledStress || self.scope.controlled)
+    }
+
+    /// A round that takes about this long, and makes up to `longest_burst` like calls in a row. It has no calls if the
+    /// contract admits none of its requests.
+    pub fn stress(&self, time: Duration, is_threaded: bool, longest_burst: usize, rng: &mut Rng) -> Trace {
+        let nanos = time.as_nanos() as u64;
+        let kinds = (nanos / CALL_NANOS) as usize / (8 + longest_burst / 4) + 2;
+        let knee = weighted(rng.u8(..), &[(3, 7), (6, 10), (4, 13), (2, 16), (1, 19)]) + rng.u32(..2);
+        let requests = self.stress_requests(kinds.min(MOST_REQUESTS), 3..=knee, MOST_BYTES, rng);
+        let calls = (nanos / (CALL_NANOS + mean_size(&requests) / BYTES_IN_A_NANO)).max(16) as usize;
+        let width = if is_threaded { weighted(rng.u8(..), &[(4, 3), (3, 4), (2, 6), (1, 9)]) } else { 1 };
+        let pace = Pace {
+            calls,
+            width,
+            slots: magnitude(rng.f64().powf(0.3), (calls / 4 / width).min(1000) as u64) as usize + 1,
+            longest_burst,
+            turn: rng.usize(128..=512).min(calls / width / 3 + 1),
+            turns_of_a_life: magnitude(rng.f64().sqrt(), 40) as usize,
+            trims: 0,
+        };
+        let concurrency = if is_threaded && rng.bool() { Concurrency::Jittered } else { Concurrency::Free };
+        self.stress_round(concurrency, requests, pace, rng)
+    }
+
+    /// A round for the controlled scheduler, in which pages are emptied, abandoned and reused all the time. One run then
+    /// preempts at many places, and the later calls show what the earlier ones have damaged.
+    pub fn controlled_stress(&self, rng: &mut Rng) -> Trace {
+        let least = 15 - magnitude(rng.f64(), 12) as u32 + 1;
+        let requests = self.stress_requests(rng.usize(2..=8), least..=least + rng.u32(..3), 256 << 10, rng);
+        let pace = Pace {
+            calls: rng.usize(200..=1000),
+            width: rng.usize(3..=6),
+            slots: magnitude(rng.f64().sqrt(), 16) as usize + 1,
+            longest_burst: rng.usize(1..=4),
+            turn: magnitude(rng.f64().sqrt(), 24) as usize + 1,
+            turns_of_a_life: magnitude(rng.f64().sqrt(), 12) as usize,
+            trims: weighted(rng.u8(..), &[(2, 0), (1, 12), (1, 48)]),
+        };
+        self.stress_round(Concurrency::Controlled, requests, pace, rng)
+    }
+
+    fn stress_round(&self, concurrency: Concurrency, requests: Vec<Op>, mut pace: Pace, rng: &mut Rng) -> Trace {
+        let header = Header { concurrency, seed: rng.u32(..).into(), ..Header::new(Origin::Generated) };
+        let room = self.size_classes.capacity.map_or(MOST_LIVE_BYTES, |capacity| capacity / 2);
+        pace.slots = pace.slots.min((room / mean_size(&requests).max(1)) as usize / pace.width + 1);
+        let may_pass = pace.width > 1 && self.contract.remote_free;
+        let odds = Odds {
+            realloc: weighted(rng.u8(..), &[(1, 0), (4, 25), (1, 90)]),
+            pass_on: if may_pass { weighted(rng.u8(..), &[(1, 8), (3, 80), (1, 160)]) } else { 0 },
+        };
+        let mut events = Vec::with_capacity(pace.calls + pace.width * pace.slots + 64);
+        events.push(Event::new(0, Op::Attach));
+        let mut round = Round { events, requests, pace, odds, latest_object: 0, after: None, rng };
+        (!round.requests.is_empty()).then(|| round.take_turns());
+        Trace { header, events: round.events }
+    }
+
+    /// Sizes with each of these numbers of bits are about equally common, and larger ones ever rarer.
+    fn stress_requests(&self, count: usize, common_bits: RangeInclusive<u32>, most: u64, rng: &mut Rng) -> Vec<Op> {
+        let most = self.size_classes.capacity.map_or(most, |capacity| most.min(capacity / 16)).max(16);
+        let mut requests = Requests::new(self, Phase::mixed(rng), 0, rng.fork());
+        let request = |_| {
+            let beyond =
+                if rng.u8(..6) == 0 { 1 + rng.u32(..).trailing_zeros() + rng.u32(..).trailing_zeros() } else { 0 };
+            let bits =
+                if beyond > 0 { common_bits.end() + beyond } else { rng.u32(common_bits.clone()) }.min(most.ilog2());
+            let size = rng.u64(1 << (bits - 1)..=1 << bits);
+            let size = match rng.u8(..8) {
+                0 => 1 << bits,
+                1 | 2 => requests.near_edge(size),
+                _ => size,
+            };
+            // A large alignment costs as much as a large block.
+            requests.ceiling = (size << rng.u32(..).trailing_zeros().min(16)).clamp(256, most.max(256));
+            self.contract.fit(if rng.bool() { Op::malloc(0, size) } else { requests.request_of(size) })
+        };
+        (0..count).filter_map(request).collect()
+    }
+}
+
+impl Round<'_> {
+    /// A thread takes blocks from the one whose turn is longest ago, so that it can run beside all the others.
+    fn take_turns(&mut self) {
+        let Pace { calls, width, slots, turn, turns_of_a_life, .. } = self.pace;
+        let first = ThreadId::from(width > 1);
+        let start = |id| Thread { id, slots: vec![0; slots], passed: Vec::new(), passed_by: id };
+        let mut ring: Vec<_> = (first..).take(width).map(start).collect();
+        let mut unused = first + width as ThreadId;
+        for index in (0..width).cycle().take(calls / turn + 1) {
+            let source = &mut ring[(index + 1) % width];
+            let taken = std::mem::take(&mut source.passed);
+            self.after = (!taken.is_empty()).then_some(source.passed_by);
+            let thread = &mut ring[index];
+            self.work(thread, taken, turn);
+            if self.rng.u8(..) < self.pace.trims {
+                self.push(thread.id, Op::Maintain);
+            }
+            if width > 1 && self.rng.usize(..turns_of_a_life) == 0 {
+                self.exit(thread);
+                (thread.id, unused) = (unused, unused + 1);
+            }
+        }
+        // The first threads go on in the next round on the same heap.
+        let leaves_blocks = self.rng.u8(..4) == 0;
+        for thread in &mut ring {
+            let is_first = thread.id < first + width as ThreadId;
+            self.after = Some(thread.passed_by).filter(|&source| source != thread.id);
+            if !(leaves_blocks && is_first) {
+                let blocks = thread.slots.iter().chain(&thread.passed).filter(|&&object| object != 0);
+                blocks.for_each(|&object| self.push(thread.id, Op::free(object)));
+            }
+            if !is_first && thread.passed_by == thread.id {
+                self.push(thread.id, Op::Detach);
+            }
+        }
+    }
+
+    fn push(&mut self, thread: ThreadId, op: Op) {
+        self.events.push(Event { after: self.after.take(), ..Event::new(thread, op) });
+    }
+
+    fn create(&mut self, thread: ThreadId, mut request: Op) -> ObjectId {
+        self.latest_object += 1;
+        *request.object_mut().expect("it creates one") = self.latest_object;
+        self.push(thread, request);
+        self.latest_object
+    }
+
+    fn work(&mut self, thread: &mut Thread, mut taken: Vec<ObjectId>, calls: usize) {
+        let end = self.events.len() + calls;
+        while self.events.len() < end {
+            let (fate, request) = (self.rng.u8(..), self.requests[self.rng.usize(..self.requests.len())]);
+            let first = self.rng.usize(..thread.slots.len());
+            let is_empty = thread.slots[first] == 0;
+            // Programs make and free like blocks in bursts, which is also what fills and empties a cache.
+            let burst = thread.slots[first..].iter_mut().take(self.rng.usize(1..=self.pace.longest_burst));
+            for slot in burst.filter(|slot| (**slot == 0) == is_empty) {
+                match *slot {
+                    0 if fate < 200
+                        && let Some(object) = taken.pop() =>
+                    {
+                        *slot = object
+                    }
+                    0 => *slot = self.create(thread.id, request),
+                    object if fate < self.odds.realloc => {
+                        self.push(thread.id, Op::realloc(object, request.size().unwrap_or(0).max(1)))
+                    }
+                    _ if fate - self.odds.realloc < self.odds.pass_on => thread.passed.push(std::mem::take(slot)),
+                    _ => self.push(thread.id, Op::free(std::mem::take(slot))),
+                }
+            }
+        }
+        taken.into_iter().for_each(|object| self.push(thread.id, Op::free(object)));
+        thread.passed_by = thread.id;
+    }
+
+    /// It frees all its blocks, or passes some or all of them on.
+    fn exit(&mut self, thread: &mut Thread) {
+        let passes_on = if self.odds.pass_on > 0 { self.rng.u8(..=2) } else { 0 };
+        for object in thread.slots.iter_mut().map(std::mem::take).filter(|&object| object != 0) {
+            match self.rng.u8(..2) < passes_on {
+                true => thread.passed.push(object),
+                false => self.push(thread.id, Op::free(object)),
+            }
+        }
+        self.push(thread.id, Op::Detach);
+    }
+}
