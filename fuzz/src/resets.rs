@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use lma_replayer::{Finding, Observed, Options, Reached, Replayer, Signature, Status, Verdict};
+use lma_replayer::{Finding, Kind, Observed, Options, Reached, Replayer, Signature, Status, Verdict};
 use lmatrace::Trace;
 use strum::EnumCount;
 
@@ -78,7 +78,10 @@ impl Resets {
         if !needs_second_run {
             return Ok(run);
         }
-        let (scheduled, other_way) = (run.scheduled(trace), Options { resets: !resets, exploration: None, ..options });
+        // Triage gives a hang the whole timeout again.
+        let is_quick = options.is_quick || finding.kind == Kind::Hang;
+        let other_way = Options { resets: !resets, exploration: None, is_quick, ..options };
+        let scheduled = run.scheduled(trace);
         if !resets {
             // The first job of a worker follows no reset, so an empty one goes before.
             observe(&Trace::new(trace.header.clone()), &other_way)?;

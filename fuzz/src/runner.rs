@@ -49,6 +49,7 @@ struct Side {
     instrumented: Resets,
     plain: Resets,
     seen: HashMap<Signature, Occurrences>,
+    has_hung: bool,
     /// Known findings that leave the heap usable. Looking past them keeps them from hiding deeper ones.
     ignored: Vec<Signature>,
 }
@@ -102,6 +103,7 @@ impl Runner {
                 instrumented: with_resets(instrumented.unwrap_or_else(|| candidate.clone())),
                 plain: with_resets(candidate.clone()),
                 seen: HashMap::default(),
+                has_hung: false,
                 ignored: Vec::new(),
             })
         };
@@ -188,10 +190,15 @@ impl Runner {
             self.report_progress()?;
             return Ok(run);
         }
+        self.sides[0].has_hung |= run.verdict.finding.as_ref().is_some_and(|finding| finding.kind == Kind::Hang);
         // Most failures need no history, and are far quicker to reduce without it.
         let alone = self.run(0, trace, None)?;
         let signature = |run: &Observed| run.verdict.finding.as_ref().map(|finding| finding.signature.clone());
         if signature(&alone) != signature(&run) {
+            // One run says little about a race, and the trace by itself can be run far more often than the history.
+            if is_racy(trace) {
+                self.pass_on(0, trace, &run)?;
+            }
             self.pass_on_history(heap.history(), &run)?;
         }
         Ok(alone)
@@ -220,10 +227,10 @@ impl Runner {
     }
 
     fn options(&self, side: usize, trace: &Trace, exploration: Option<Exploration>) -> Options {
-        let Side { plain: Resets { fresh: replayer, .. }, seen, ignored, .. } = &self.sides[side];
+        let Side { plain: Resets { fresh: replayer, .. }, has_hung, ignored, .. } = &self.sides[side];
         // Proof of a leak takes seconds, so that is left to triage. A known hang need not cost the whole timeout.
         let has_cycle = trace.ops().any(|op| matches!(op, Op::Snapshot));
-        let is_quick = has_cycle || seen.keys().any(|signature| signature.kind == Kind::Hang);
+        let is_quick = has_cycle || *has_hung;
         let whole = match replayer.options().whole {
             Options::EVERY_BYTE => Options::EVERY_BYTE,
             // A leak shows only in pages that have been touched.
@@ -263,7 +270,8 @@ impl Runner {
     /// Tells the session of the run's finding, unless that has had enough samples of it.
     fn pass_on(&mut self, side: usize, trace: &Trace, run: &Observed) -> anyhow::Result<()> {
         let Some(finding) = &run.verdict.finding else { return Ok(()) };
-        let Side { seen, ignored, .. } = &mut self.sides[side];
+        let Side { seen, has_hung, ignored, .. } = &mut self.sides[side];
+        *has_hung |= finding.kind == Kind::Hang;
         let calls = finding.event.unwrap_or(0);
         let occurred = seen.entry(finding.signature.clone()).or_insert(Occurrences { times: 0, fewest_calls: calls });
         let (is_guess, is_new) = (finding.kind == Kind::Leak, occurred.wants_sample(finding));

@@ -42,6 +42,7 @@ pub fn first_failure(
         let run = go_on().then(|| heap.observe(replayer, &round, rng).ok())??;
         let Some(finding) = run.verdict.finding else { continue };
         let is_alike = |other: Finding| other.signature == finding.signature;
+        let options = Options { is_quick: finding.kind == Kind::Hang, ..options };
         let fails_alone = replayer.observe(&round, &options).is_ok_and(|it| it.verdict.finding.is_some_and(is_alike));
         let sample = Sample::new(0, finding.signature, if fails_alone { round } else { heap.history().clone() });
         let met_at = run.ended_at.unwrap_or(sample.met_at);

@@ -261,7 +261,7 @@ mod tests {
     use crate::recipe;
     use crate::size_classes::Lazy;
 
-    fn generator(contract: Contract) -> Generator {
+    pub fn generator(contract: Contract) -> Generator {
         let splice = vec![Op::free(7), Op::malloc(7, 40), Op::realloc(7, 90), Op::realloc(8, 1), Op::free(7)];
         let scope = Scope { threads: true, faults: true, controlled: true };
         Generator {

@@ -241,3 +241,49 @@ impl Round<'_> {
         self.push(thread.id, Op::Detach);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use lma_replayer::Contract;
+
+    use super::super::tests::generator;
+    use super::*;
+
+    fn rounds(contract: Contract) -> Vec<Trace> {
+        let (generator, rng) = (generator(contract), &mut Rng::with_seed(1));
+        let round = |index: usize| match index % 3 {
+            0 => generator.controlled_stress(rng),
+            kind => generator.stress(Duration::from_micros(20 << (index % 5)), kind == 1, 1 + index % 40, rng),
+        };
+        (0..600).map(round).collect()
+    }
+
+    fn has_remote_free(round: &Trace) -> bool {
+        let mut owners = foldhash::HashMap::default();
+        let mut calls = round.events.iter().filter_map(|event| Some((event.op.object()?, event.thread)));
+        calls.any(|(object, thread)| *owners.entry(object).or_insert(thread) != thread)
+    }
+
+    #[test]
+    fn rounds_are_valid_and_pass_blocks_on_from_threads_that_have_exited() {
+        let rounds = rounds(Contract::default());
+        rounds.iter().for_each(|round| assert_eq!(round.validate().map_err(|cause| cause.to_string()), Ok(())));
+        let follows_exit = |round: &Trace| {
+            let exits = round.events.iter().enumerate().filter(|(_, event)| event.op == Op::Detach);
+            { exits }.any(|(index, exit)| round.events[index..].iter().any(|it| it.after == Some(exit.thread)))
+        };
+        assert!(rounds.iter().filter(|round| has_remote_free(round) && follows_exit(round)).count() > 100);
+    }
+
+    #[test]
+    fn rounds_keep_to_the_contract() {
+        let (max_size, max_align) = (Some(300), Some(16));
+        let contract = Contract { remote_free: false, zero_size: false, max_size, max_align, ..Contract::default() };
+        let rounds = rounds(contract.clone());
+        for round in &rounds {
+            assert!(round.validate().is_ok() && !has_remote_free(round));
+            assert!(round.ops().all(|op| contract.fit(op) == Some(op)));
+        }
+        assert!(rounds.iter().filter(|round| round.calls() > 0).count() > 400);
+    }
+}
