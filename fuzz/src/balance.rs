@@ -97,7 +97,7 @@ impl Class {
             Class::Plain => 15,
             Class::Long => 2,
             Class::PlainLong => 8,
-            Class::Stress => 56,
+            Class::Stress => 62,
             Class::ThreadedStress if is_controlled => 10,
             Class::ThreadedStress => 30,
             Class::ControlledStress => 44,
@@ -118,7 +118,7 @@ impl Class {
             Class::LargeHeaps => 6,
             Class::Releases => 10,
             Class::Aged => 6,
-            Class::BriefAged => 8,
+            Class::BriefAged => 10,
             Class::AgedThreads if is_controlled => 4,
             Class::AgedThreads => 16,
         }

@@ -434,6 +434,9 @@ impl<'a> Triage<'a> {
         for (index, known) in self.known.iter().enumerate().filter(|(index, known)| known.leader != *index) {
             findings[index] = None;
             let leader = findings[known.leader].as_mut().expect("a leader follows no other");
+            if known.reported.found_after < leader.found_after {
+                (leader.found_after, leader.found_by) = (known.reported.found_after, known.reported.found_by.clone());
+            }
             for signature in [&known.reported.signature].into_iter().chain(&known.reported.also_seen_as) {
                 if *signature != leader.signature && !leader.also_seen_as.contains(signature) {
                     leader.also_seen_as.push(signature.clone());

@@ -67,7 +67,9 @@ impl Experiments<'_> {
     /// Whether the failure might show in this way too.
     fn is_like(&self, other: &Signature) -> bool {
         let own = self.failure.finding.kind;
-        other.kind == own || is_damage(own) && is_damage(other.kind)
+        // A block that another has overwritten has wrong contents wherever they are looked at first.
+        let may_be_damage = is_damage(own) || matches!(own, Kind::ReallocLostContents | Kind::CallocNotZero);
+        other.kind == own || may_be_damage && is_damage(other.kind)
     }
 
     /// Whether the trace has the ingredient, and shows nothing like its failure without it, even if more calls follow.
@@ -130,6 +132,16 @@ impl Experiments<'_> {
             let start = Trace { header: trace.header.clone(), events: trace.events[..end].to_vec() };
             let symptom = self.continued(&start, &options, rng).filter(|symptom| is_damage(symptom.kind));
             symptoms.extend(symptom.as_ref().map(general));
+        }
+        // Damage that ends in a crash at once may linger in another size class.
+        let has_crashed = self.can_vary() && finding.kind == Kind::Crash && symptoms.len() == 1;
+        for round in self.rounds(if has_crashed { FOR_AN_INGREDIENT } else { 0 }) {
+            let (mut scaled, contract) = (trace.clone(), &self.replayer.candidate().contract);
+            resize(&mut scaled, |size| size.max(16).saturating_mul([2, 5, 12, 40][round % 4]) / [1, 16][round / 4 % 2]);
+            if scaled.ops().all(|op| contract.fit(op) == Some(op) && op.size() < Some(MOST_BYTES)) {
+                let symptom = self.continued(&scaled, &self.options(), rng).filter(|symptom| is_damage(symptom.kind));
+                symptoms.extend(symptom.as_ref().map(general));
+            }
         }
         symptoms
     }

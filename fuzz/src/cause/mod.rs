@@ -24,6 +24,8 @@ use race::Place;
 const TIME: Duration = Duration::from_secs(2);
 /// A trace this short has little to spare, however its reduction ended.
 const FEW_CALLS: u64 = 12;
+const MANY_CALLS: u64 = 100;
+const CALLS_FOR_A_REALLOC: u64 = 7;
 /// In a longer trace, a size may be needed only for the number of its blocks that fill a page.
 const CALLS_FOR_ONE_SIZE: u64 = 4;
 
@@ -56,10 +58,14 @@ impl Cause {
         let only_size = sizes.first().filter(|_| sizes.len() == 1 && trace.calls() <= CALLS_FOR_ONE_SIZE);
         let only_size = only_size.filter(|&&size| !experiments.fails_with_larger_sizes(size));
         let ingredients = Ingredient::GENERAL.into_iter().skip(1).chain(only_size.map(|&size| Ingredient::Size(size)));
+        let symptoms = experiments.symptoms();
+        // The block is damaged without the call that is refused, too, so that call only brings it to light.
+        let is_probe = failure.finding.kind == Kind::FailedReallocDamagedBlock && symptoms.len() > 1;
+        let may_need = |it: &Ingredient| !is_probe || !matches!(it, Ingredient::HugeSize | Ingredient::Realloc);
         Self {
             signature,
-            symptoms: experiments.symptoms(),
-            needs: ingredients.filter(|&ingredient| experiments.needs(ingredient)).collect(),
+            symptoms,
+            needs: ingredients.filter(|it| may_need(it) && experiments.needs(*it)).collect(),
             place: None,
             largest_size: trace.sizes().max().filter(|_| is_reduced),
             is_reduced,
@@ -93,6 +99,11 @@ impl Cause {
             return true;
         }
         let decisive = |cause: &Self| cause.needs.iter().copied().filter(|it| it.is_decisive()).collect::<Vec<_>>();
+        // Plain calls that damage the heap are in any long trace, and what else that seems to need only arranges the heap.
+        let is_long = !other.is_reduced && theirs.trace.calls() > MANY_CALLS;
+        if is_long && other.damages() && self.symptoms.len() > 1 && self.needs.is_empty() {
+            return true;
+        }
         if decisive(self) != decisive(other) {
             return false;
         }
@@ -106,6 +117,8 @@ impl Cause {
         }
         let is_there = |ingredient: &Ingredient| match ingredient {
             Ingredient::SmallSizes => true,
+            // Among this many calls, a `realloc` may only be the shortest way to arrange the heap.
+            Ingredient::Realloc if failure.trace.calls() > CALLS_FOR_A_REALLOC && self.symptoms.len() > 2 => true,
             Ingredient::Size(_) => ingredient.is_in(&theirs.trace),
             _ => other.needs.contains(ingredient),
         };
