@@ -215,3 +215,31 @@ fn neither_a_map_of_ever_new_addresses_nor_rare_housekeeping_is_a_leak() {
         assert_eq!(verdict["status"], status, "{size}: {verdict:#}");
     }
 }
+
+#[test]
+fn small_aligned_blocks_that_only_rare_large_frees_purge_are_no_leak() {
+    let lab = Lab::new();
+    lab.write(
+        "it.c",
+        "#include <malloc.h>
+        #include <stdlib.h>
+        #include <string.h>
+        static void *waiting[3000];
+        static size_t count, large_frees;
+        void *it_malloc(size_t size) { return malloc(size); }
+        void *it_aligned_alloc(size_t align, size_t size) { return memset(memalign(align, size + align), 1, size + align); }
+        void it_free(void *block) {
+            size_t size = malloc_usable_size(block);
+            if (size > 100000) waiting[count++] = block; else free(block);
+            if (size > 30000 && ++large_frees % 3000 == 0) {
+                while (count > 0) free(waiting[--count]);
+                malloc_trim(0);
+            }
+        }",
+    );
+    lab.write("it.toml", "sources = ['it.c']\nprefix = 'it_'\ncontract = { threads = false, cache_bytes = 4194304 }");
+    lab.trace("it.txt", "snapshot; alloc o1 size=64 align=131072; free o1; snapshot");
+    let verdict = lab.run("replay it.txt -a it.toml --json").json();
+    assert_eq!(verdict["status"], "PASS", "{verdict:#}");
+    assert!(verdict["bounded_growth_bytes"].as_u64() > Some(16 << 20), "{verdict:#}");
+}

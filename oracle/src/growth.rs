@@ -25,7 +25,20 @@ const PROOF_BLOCKS: u64 = 512;
 /// An allocator may look at its clock only once in so many calls that get past its caches: jemalloc at random, about once in
 /// a thousand. So many blocks of up to this size are made and freed before a proof measures the heap.
 pub const TICKING_BLOCKS: u64 = 8192;
-pub const TICKING_BYTES: u64 = 64 << 10;
+const TICKING_BYTES: u64 = 64 << 10;
+
+/// The size of those blocks for a request among the `cycle`'s events. A small block with a large alignment gets past the
+/// caches as a large one does.
+pub fn ticking_bytes(cycle: impl Iterator<Item = Op>) -> impl Fn(Op) -> Option<u64> {
+    let frees_many = |op| matches!(op, Op::Call(Call { verb: Verb::HeapReset | Verb::Rewind, heap: 0, .. }));
+    // A plain `free` may then give nothing back.
+    let may_be_an_arena = { cycle }.any(frees_many);
+    move |op| {
+        let is_like_malloc = !matches!(op, Op::Call(call) if call.heap != 0 || may_be_an_arena);
+        let size = op.size().filter(|_| op.creates() && !op.failed() && is_like_malloc)?;
+        Some(size.max(op.align().unwrap_or(0)).min(TICKING_BYTES))
+    }
+}
 
 /// How far a heap may grow without any question, beside at most `live_bytes` of blocks.
 pub fn explained_bytes(cache_bytes: u64, live_bytes: u64) -> u64 {
@@ -107,11 +120,11 @@ impl Cycle {
     pub fn ticking(&self) -> Vec<[Checked; 2]> {
         let brief: HashSet<_> =
             self.events.iter().filter(|it| it.event.op == Op::Attach).map(|it| it.event.thread).collect();
+        let bytes = ticking_bytes(self.events.iter().map(|checked| checked.event.op));
         let pair = |checked: &Checked| {
             let Event { thread, op, .. } = checked.event;
-            let is_plain = op.creates() && !matches!(op, Op::Call(_)) && !brief.contains(&thread);
-            let (object, size) = op.object().zip(op.size()).filter(|_| is_plain)?;
-            let ops = [Op::malloc(object, size.min(TICKING_BYTES)), Op::free(object)];
+            let (object, size) = op.object().zip(bytes(op)).filter(|_| !brief.contains(&thread))?;
+            let ops = [Op::malloc(object, size), Op::free(object)];
             Some((thread, size, ops.map(|op| Checked { event: Event::new(thread, op), ..*checked })))
         };
         // The largest block of each thread.

@@ -38,13 +38,12 @@ pub fn c_program(failure: &Failure<'_>) -> String {
     all.extend(allocator_settings(failure, &calls));
     let cycle = match finding.rounds.zip(finding.assertion.as_ref()) {
         Some(([warm_up, rounds], assertion)) => {
-            let plain = trace.ops().filter(|op| op.creates() && !matches!(op, Op::Call(_)));
-            let ticking_bytes = plain.filter_map(|op| op.size()).max().unwrap_or(0);
+            let ticking_bytes = trace.ops().filter_map(growth::ticking_bytes(trace.ops())).max().unwrap_or(0);
             all.extend([
                 setting("WARM_UP", warm_up),
                 setting("ROUNDS", rounds),
                 setting("TICKING_BLOCKS", growth::TICKING_BLOCKS),
-                setting("TICKING_BYTES", ticking_bytes.min(growth::TICKING_BYTES)),
+                setting("TICKING_BYTES", ticking_bytes),
                 setting("IS_BOUNDED(growth)", format!("({assertion})")),
             ]);
             // A leak of records is the only one with a place.
