@@ -336,6 +336,48 @@ fn a_bug_that_no_single_trace_reaches_is_found_on_an_aged_heap() {
 }
 
 #[test]
+fn a_finding_names_what_met_it_and_that_can_be_left_out() {
+    let lab = Lab::new();
+    lab.manifest("it.toml", "broken.c", "overlap", "");
+    let first = fuzz(&lab, "-a it.toml --max-findings 1 -o first");
+    assert_eq!(first["findings"][0]["found_by"], json!(["stress"]), "the stress test comes before the engines");
+    assert!(first["calls"].as_u64() > Some(0), "{first}");
+    let other = fuzz(&lab, "-a it.toml --max-findings 1 -o other --without stress,threaded_stress");
+    let class = other["findings"][0]["found_by"][0].as_str().unwrap();
+    assert!(!["stress", "threaded_stress"].contains(&class), "{other}");
+    assert_eq!(lab.run("fuzz -a it.toml --without luck").code, 2);
+}
+
+#[test]
+fn a_race_in_a_long_round_with_many_preemptions_is_reduced_to_a_few_calls() {
+    let lab = Lab::new();
+    // The lock is tested and taken in two steps, and only the threads that meet inside it get one block twice.
+    lab.write(
+        "it.c",
+        "#include <stdatomic.h>
+        #include <stdlib.h>
+        static atomic_int lock, calls;
+        static char *latest;
+        void *it_malloc(size_t size) {
+            calls++;
+            while (lock) {}
+            if (lock++) return latest;
+            char *block = latest = malloc(size);
+            calls++;
+            lock = 0;
+            return block;
+        }
+        void it_free(void *block) { calls++; free(block); }",
+    );
+    lab.write("it.toml", "sources = ['it.c']\nprefix = 'it_'\n[contract]\nreclaims = false\nfork = false");
+    let others = "plain,long,threads,brief_threads,controlled,brief_controlled,contention,lifetimes,crowds,large_blocks,\
+        large_heaps,aged,brief_aged,aged_threads,plain_long,stress,threaded_stress";
+    let finding = &fuzz(&lab, &format!("-a it.toml --max-findings 1 --without {others}"))["findings"][0];
+    assert_eq!(finding["found_by"][0], "controlled_stress", "{finding}");
+    assert!(finding["calls"].as_u64() <= Some(8) && finding["reproduced"] == finding["runs"], "{finding}");
+}
+
+#[test]
 fn a_search_tries_the_constants_of_the_code_and_names_what_it_never_reached() {
     let lab = Lab::new();
     lab.write(

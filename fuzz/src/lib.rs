@@ -4,6 +4,7 @@
 //! on a fresh heap. Engines run in processes of their own and pass failures to the [`session`], which confirms,
 //! reduces and reports them.
 
+mod account;
 mod aged;
 mod aim;
 mod backlog;

@@ -6,7 +6,7 @@ use lma_replayer::{Finding, Kind, Observed, Options, Reached, Replayer, Signatur
 use lmatrace::Trace;
 use strum::EnumCount;
 
-use crate::balance::Cost;
+use crate::account::Cost;
 use crate::confirm::is_racy;
 
 /// One part in so many of the time for traces that could do without goes to fresh processes all the same.

@@ -11,8 +11,8 @@ use lma_replayer::candidate::Variant;
 use lma_replayer::{Candidate, Exploration, Finding, Kind, Observed, Options, Reached, Replayer, Signature, Status};
 use lmatrace::{Concurrency, Op, Trace};
 
+use crate::account::{Account, LONG_EVENTS};
 use crate::aged::AgedHeap;
-use crate::balance::{Account, LONG_EVENTS};
 use crate::config::Config;
 use crate::confirm::{LIGHT_BYTES, SPARSE_BYTES, is_racy};
 use crate::method::{Method, Strategy};

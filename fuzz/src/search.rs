@@ -9,7 +9,8 @@ use foldhash::fast::FixedState;
 use lma_replayer::{Candidate, Exploration, Finding, Kind, Observed};
 use lmatrace::{Op, Trace};
 
-use crate::balance::{Account, Balance, Cost};
+use crate::account::{Account, Cost};
+use crate::balance::Balance;
 use crate::config::Config;
 use crate::costs::is_costlier;
 use crate::feedback::Counters;

@@ -57,7 +57,7 @@ pub struct Outcome {
     pub seed: u64,
     /// From the start of the search to the end of the last reduction. Building the candidate comes before.
     pub seconds: f64,
-    /// Over the time in which the engines ran.
+    /// Over the time of the search, without the reductions that follow it.
     pub traces_per_second: f64,
     pub coverage: Option<Coverage>,
     #[serde(flatten)]
@@ -142,9 +142,12 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
         let learning = scope.spawn(|| config.clone().learned());
         let rng = &mut fastrand::Rng::with_seed(plan.seed);
         let go_on = || !learning.is_finished() || start.elapsed() < SMOKE_TIME.min(plan.time);
-        if let Some(sample) = smoke::first_failure(&replayers[0], &generator, &plan.without, rng, go_on) {
+        if let Some(sample) =
+            smoke::first_failure(&replayers[0], &generator, &plan.without, &mut totals.counts, rng, go_on)
+        {
             sender.send(Work::Failure(sample)).ok();
         }
+        totals.seconds = start.elapsed().as_secs_f64();
         let (config, start) = (learning.join().expect("learning does not panic"), Instant::now());
         tracing::debug!(size_classes = ?config.size_classes, scope = ?config.scope, config.has_weak_memory, "what the generators know");
         let go_on = || start.elapsed() < plan.time && !flags.is_enough.load(Relaxed) && !observer.is_cancelled();
@@ -238,7 +241,7 @@ fn search(
         std::fs::remove_file(path)?;
         anyhow::Ok(trace)
     };
-    let (start, mut buffer) = (Instant::now(), vec![0; 1 << 16]);
+    let (start, earlier_seconds, mut buffer) = (Instant::now(), totals.seconds, vec![0; 1 << 16]);
     let mut signatures = foldhash::HashSet::default();
     loop {
         if !go_on() && !jobs.is_empty() {
@@ -248,7 +251,7 @@ fn search(
         if let Some(failure) = jobs.iter_mut().find_map(|job| job.failure()) {
             anyhow::bail!(failure);
         }
-        totals.seconds = start.elapsed().as_secs_f64();
+        totals.seconds = earlier_seconds + start.elapsed().as_secs_f64();
         observer.progress(&totals.counts, totals.coverage.as_ref().map(Progress::counts), start.elapsed());
         let work = match socket.recv(&mut buffer).map(|length| serde_json::from_slice(&buffer[..length])) {
             Err(_) if jobs.is_empty() => break,

@@ -12,6 +12,7 @@ use crate::aged::AgedHeap;
 use crate::confirm::SPARSE_BYTES;
 use crate::generate::Generator;
 use crate::method::{Class, Method};
+use crate::note::Counts;
 use crate::triage::Sample;
 
 /// A round with threads takes longer than one without, since it has to start them.
@@ -25,6 +26,7 @@ pub fn first_failure(
     replayer: &Replayer,
     generator: &Generator,
     without: &[Method],
+    counts: &mut Counts,
     rng: &mut Rng,
     go_on: impl Fn() -> bool,
 ) -> Option<Sample> {
@@ -40,6 +42,8 @@ pub fn first_failure(
         heap.take_if(|heap| !heap.is_open());
         let heap = heap.get_or_insert_with(|| AgedHeap::new(&Header::new(Origin::Generated), options.clone()));
         let run = go_on().then(|| heap.observe(replayer, &round, rng).ok())??;
+        let traces = u64::from(run.served > 0 || run.verdict.finding.is_some());
+        *counts = *counts + Counts { traces, continued_traces: traces, calls: run.verdict.calls, ..Counts::default() };
         let Some(finding) = run.verdict.finding else { continue };
         let is_alike = |other: Finding| other.signature == finding.signature;
         let options = Options { is_quick: finding.kind == Kind::Hang, ..options };

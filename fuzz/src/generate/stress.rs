@@ -100,7 +100,8 @@ impl Generator {
     /// A round for the controlled scheduler, in which pages are emptied, abandoned and reused all the time. One run then
     /// preempts at many places, and the later calls show what the earlier ones have damaged.
     pub fn controlled_stress(&self, rng: &mut Rng) -> Trace {
-        let least = 15 - magnitude(rng.f64(), 12) as u32 + 1;
+        // Mostly large, so that a few blocks fill a page.
+        let least = 16 - magnitude(rng.f64(), 12) as u32;
         let requests = self.stress_requests(rng.usize(2..=8), least..=least + rng.u32(..3), 256 << 10, rng);
         let pace = Pace {
             calls: rng.usize(200..=1000),
