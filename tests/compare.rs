@@ -332,7 +332,10 @@ fn settings_of_the_shell_and_what_an_allocator_says_are_shown() {
 #[test]
 fn reserved_blocks_are_not_filled_and_used_ones_are() {
     let lab = Lab::new();
-    let body = "for (int i = 0; i < 8; i++) *(char *)malloc(1 << 29) = 1; memset(malloc(40 << 20), 1, 40 << 20);";
+    // Most of the used block is filled in a moment, just before the exit.
+    let body = "for (int i = 0; i < 8; i++) *(char *)malloc(1 << 29) = 1; char *used = malloc(40 << 20);
+        for (int i = 1; i <= 10; i++) memset(used, 1, i << 20), usleep(20000);
+        memset(used, 1, 40 << 20);";
     build(&lab, body, &[]);
     for subject in ["--no-confirm -o it.lmat -- ./app", "it.lmat"] {
         let result = lab.run(&format!("{QUICKLY} --json --max-memory 1GiB -a glibc {subject}")).json();

@@ -165,10 +165,20 @@ impl Follower {
         take(&mut self.expected, explained);
 
         // The calls that explain the latest rise may be yet to come.
-        let unexplained = self.rises[..SAMPLES - 1].iter().sum::<u64>().min(anonymous.saturating_sub(self.used()));
+        let credited = self.credit_rises(SAMPLES - 1);
+        std::mem::take(&mut self.young).into_iter().for_each(|(_, slot)| self.age(slot));
+
+        let given_back = before.saturating_sub(anonymous) + never_came;
+        self.most_used = (self.most_used + credited).saturating_sub(given_back).max(self.used());
+        self.sampled = (self.most_used, self.used());
+    }
+
+    /// Credits this many of the oldest rises to the blocks, and gives how much those have taken.
+    fn credit_rises(&mut self, count: usize) -> u64 {
+        let unexplained = self.rises[..count].iter().sum::<u64>().min(self.anonymous.saturating_sub(self.used()));
         let (mut left, young) = (unexplained, std::mem::take(&mut self.young));
         young.iter().for_each(|&(_, slot)| left -= self.credit(slot, left));
-        young.into_iter().for_each(|(_, slot)| self.age(slot));
+        self.young = young;
         while let Some((size, slot)) = self.old.first().copied().filter(|_| left >= PAGE) {
             left -= self.credit(slot, left);
             let bytes = self.blocks[&slot].used;
@@ -177,11 +187,7 @@ impl Follower {
                 self.old.pop_first();
             }
         }
-        take(&mut self.rises, unexplained - left);
-
-        let given_back = before.saturating_sub(anonymous) + never_came;
-        self.most_used = (self.most_used + unexplained - left).saturating_sub(given_back).max(self.used());
-        self.sampled = (self.most_used, self.used());
+        take(&mut self.rises, unexplained - left)
     }
 
     /// Gives how many of the bytes the block takes.
@@ -211,8 +217,8 @@ impl Follower {
 
     /// `None` if there was no sample.
     pub fn finish(&mut self) -> Option<Fills> {
-        let slots: Vec<_> = self.old.iter().map(|&(_, slot)| slot).collect();
-        slots.into_iter().for_each(|slot| _ = self.end(slot, false));
+        // The last sample is taken at the exit, so no call is yet to come.
+        self.credit_rises(SAMPLES);
         (self.samples > 0).then(|| std::mem::take(&mut self.fills))
     }
 }
@@ -266,6 +272,11 @@ mod tests {
     fn a_block_fills_as_resident_memory_rises() {
         let steps = ["alloc o1 500MiB", "0", "10*3", "alloc o2 size=0", "30*5", "free o1"];
         assert_eq!(exceptions(&steps), [(1, 0), (1, 10), (2, 30)]);
+    }
+
+    #[test]
+    fn the_last_sample_says_how_far_a_block_got() {
+        assert_eq!(exceptions(&["alloc o1 500MiB", "0*5", "2", "40"]).last(), Some(&(1, 40)));
     }
 
     #[test]

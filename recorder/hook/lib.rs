@@ -69,6 +69,14 @@ extern "C" fn on_load() {
 #[unsafe(link_section = ".init_array")]
 static ON_LOAD: extern "C" fn() = on_load;
 
+extern "C" fn on_exit() {
+    thread::current().announce_exit();
+}
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static ON_EXIT: extern "C" fn() = on_exit;
+
 #[cfg(standalone)]
 #[panic_handler]
 fn on_panic(_: &core::panic::PanicInfo) -> ! {

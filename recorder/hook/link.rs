@@ -30,6 +30,7 @@ struct Recording {
 const POLL_MILLISECONDS: u64 = 100;
 /// The program stops waiting for a launcher that has done nothing for this many polls.
 const MAX_IDLE_POLLS: u32 = 50;
+const BRIEF_IDLE_POLLS: u32 = 10;
 
 fn preload_settings() -> &'static Settings {
     // SAFETY: nothing writes to it once the hook is loaded. `black_box` hides its initial value.
@@ -192,10 +193,23 @@ impl Link {
 
     /// Waits until the launcher has read up to `position`. Returns false if it never will.
     pub fn wait_until_read(self, ring: Ring, position: u64) -> bool {
+        let is_read = self.wait_unless_stalled(ring, position, MAX_IDLE_POLLS);
+        if !is_read {
+            let _ = self.0.control.state.compare_exchange(Control::RECORDING, Control::ABANDONED, SeqCst, SeqCst);
+        }
+        is_read
+    }
+
+    /// The same for a thread that can do without an answer. It gives up sooner, and the recording goes on.
+    pub fn wait_briefly(self, ring: Ring, position: u64) {
+        self.wait_unless_stalled(ring, position, BRIEF_IDLE_POLLS);
+    }
+
+    fn wait_unless_stalled(self, ring: Ring, position: u64, max_idle_polls: u32) -> bool {
         let (mut heartbeat, mut idle_polls) = (self.0.control.heartbeat.load(Relaxed), 0);
         loop {
             ring.header.waiting.store(1, SeqCst);
-            if !self.is_recording() {
+            if !self.is_recording() || idle_polls >= max_idle_polls {
                 return false;
             }
             if ring.header.tail.0.load(SeqCst) >= position {
@@ -207,9 +221,6 @@ impl Link {
             idle_polls += u32::from(sys::wait(&ring.header.waiting, 1, POLL_MILLISECONDS));
             if core::mem::replace(&mut heartbeat, self.0.control.heartbeat.load(Relaxed)) != heartbeat {
                 idle_polls = 0;
-            }
-            if idle_polls >= MAX_IDLE_POLLS {
-                let _ = self.0.control.state.compare_exchange(Control::RECORDING, Control::ABANDONED, SeqCst, SeqCst);
             }
         }
     }

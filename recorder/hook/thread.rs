@@ -276,6 +276,15 @@ impl Thread {
         }
     }
 
+    pub fn announce_exit(&self) {
+        if self.has_slot()
+            && self.record(Kind::Exit, 0, [])
+            && let Some(ring) = self.ring.get()
+        {
+            ring.link().wait_briefly(ring, self.head.get());
+        }
+    }
+
     /// A libpthread that is loaded late replaces the robust list of `take_slot`, but brings robust mutexes.
     pub fn renew_lock(&self) {
         if let Some(Ring { slot, .. }) = self.ring.get().filter(|_| self.has_slot())

@@ -246,10 +246,9 @@ impl<'a> Collector<'a> {
         let is_held = |slot: usize| self.memory.slots().get(slot).is_some_and(|slot| slot.thread.is_held());
         let is_running = || threads.iter().any(|thread| is_held(thread.slot));
         let resident = (is_sampling && is_running()).then(|| image.sample_resident(self.timeline)).flatten();
-        let resident = resident.filter(|_| is_running());
+        image.sample = resident.filter(|_| is_running());
         let round = &mut Round { now, timeline: self.timeline, launches: &mut self.launches, sites: &mut self.sites };
         image.read(threads, round, sink);
-        resident.into_iter().for_each(|resident| image.mark_resident(resident, round, sink));
         for Thread { slot, ring, .. } in threads.extract_if(.., |thread| thread.is_done()) {
             self.spare_rings.insert(slot, ring.into_mapping());
             self.is_slot_read[slot] = false;

@@ -54,7 +54,9 @@ pub struct Image {
     space: AddressSpace,
     observed: Observed,
     cursor: Cursor,
+    /// The latest sample that was written, and one that is written after this round's events.
     resident: Option<Resident>,
+    pub sample: Option<Resident>,
     sites: SitesByHash,
     /// Calls that have been read and not yet turned into events. There are none between rounds.
     batch: Box<[PlainCall; BATCH_CALLS]>,
@@ -88,6 +90,7 @@ impl Image {
             observed,
             cursor,
             resident,
+            sample: None,
             sites,
             batch,
             batched: 0,
@@ -129,17 +132,15 @@ impl Image {
             }
             self.detach_if_done(thread, sink);
         }
+        if let Some(resident) = self.sample.take() {
+            self.advance_to(round.now, round.timeline, sink);
+            self.resident = Some(resident);
+            sink.mark(&Mark::Resident { process: self.process, resident });
+        }
     }
 
     pub fn sample_resident(&self, timeline: &Timeline) -> Option<Resident> {
         self.observed.resident(timeline.memory).filter(|&resident| Some(resident) != self.resident)
-    }
-
-    /// Writes a sample that was taken at the start of the round.
-    pub fn mark_resident(&mut self, resident: Resident, round: &Round, sink: &mut Sink) {
-        self.advance_to(round.now, round.timeline, sink);
-        self.resident = Some(resident);
-        sink.mark(&Mark::Resident { process: self.process, resident });
     }
 
     /// Writes a time mark if one is due. No event is held back past it.
@@ -253,6 +254,12 @@ impl Image {
                     self.report_bypass(sink);
                 }
                 return thread.ring.release();
+            }
+            // A process that was too brief for any other sample is not worth the time.
+            Kind::Exit if self.resident.is_none() => return,
+            Kind::Exit => {
+                let is_running = || timeline.memory.slots()[thread.slot].thread.is_held();
+                return self.sample = self.sample_resident(timeline).filter(|_| is_running());
             }
             Kind::LaunchAtRisk => return launches.mark_at_risk(value),
             Kind::LaunchFailed => return launches.cancel(value),

@@ -298,6 +298,8 @@ pub enum Kind {
     LaunchFailed,
     /// The process has loaded code: any, or if the value is 1 only the file in the ring's header. The thread waits until this is read.
     Loaded,
+    /// The process is exiting. The thread waits briefly, for a last sample of its resident memory.
+    Exit,
     /// The program has called its built-in allocator without passing an entry point, or has made a new namespace.
     Bypass,
     /// The next call asks another library for a block than the one that serves `malloc`.
