@@ -335,6 +335,9 @@ fn a_bug_that_no_single_trace_reaches_is_found_on_an_aged_heap() {
     assert_eq!(lab.read(outcome["findings"][0]["trace"].as_str().unwrap()).matches("maintain").count(), 46);
 }
 
+/// The kinds of stress round whose threads, if they have any, run freely.
+const STRESS: &str = "stress,large_stress,threaded_stress,contended_stress";
+
 #[test]
 fn a_finding_names_what_met_it_and_that_can_be_left_out() {
     let lab = Lab::new();
@@ -342,9 +345,9 @@ fn a_finding_names_what_met_it_and_that_can_be_left_out() {
     let first = fuzz(&lab, "-a it.toml --max-findings 1 -o first");
     assert_eq!(first["findings"][0]["found_by"], json!(["stress"]), "the stress test comes before the engines");
     assert!(first["calls"].as_u64() > Some(0), "{first}");
-    let other = fuzz(&lab, "-a it.toml --max-findings 1 -o other --without stress,threaded_stress");
+    let other = fuzz(&lab, &format!("-a it.toml --max-findings 1 -o other --without {STRESS}"));
     let class = other["findings"][0]["found_by"][0].as_str().unwrap();
-    assert!(!["stress", "threaded_stress"].contains(&class), "{other}");
+    assert!(!STRESS.split(',').any(|name| name == class), "{other}");
     assert_eq!(lab.run("fuzz -a it.toml --without luck").code, 2);
 }
 
@@ -371,8 +374,8 @@ fn a_race_in_a_long_round_with_many_preemptions_is_reduced_to_a_few_calls() {
     );
     lab.write("it.toml", "sources = ['it.c']\nprefix = 'it_'\n[contract]\nreclaims = false\nfork = false");
     let others = "plain,long,threads,brief_threads,controlled,brief_controlled,contention,lifetimes,crowds,large_blocks,\
-        large_heaps,aged,brief_aged,aged_threads,plain_long,stress,threaded_stress";
-    let finding = &fuzz(&lab, &format!("-a it.toml --max-findings 1 --without {others}"))["findings"][0];
+        large_heaps,aged,brief_aged,aged_threads,plain_long";
+    let finding = &fuzz(&lab, &format!("-a it.toml --max-findings 1 --without {others},{STRESS}"))["findings"][0];
     assert_eq!(finding["found_by"][0], "controlled_stress", "{finding}");
     assert!(finding["calls"].as_u64() <= Some(8) && finding["reproduced"] == finding["runs"], "{finding}");
 }

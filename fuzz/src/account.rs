@@ -75,8 +75,9 @@ impl Class {
             Class::Long => 2,
             Class::PlainLong => 8,
             Class::Stress => 62,
-            Class::ThreadedStress if is_controlled => 10,
-            Class::ThreadedStress => 30,
+            Class::LargeStress => 8,
+            Class::ThreadedStress | Class::ContendedStress if is_controlled => 6,
+            Class::ThreadedStress | Class::ContendedStress => 18,
             Class::ControlledStress => 44,
             Class::Cycles => 9,
             Class::ThreadedCycles => 14,
@@ -190,7 +191,10 @@ impl Account {
     }
 
     pub fn has_coverage(self) -> bool {
-        !matches!(self.0, Class::PlainLong | Class::Stress | Class::ThreadedStress)
+        !matches!(
+            self.0,
+            Class::PlainLong | Class::Stress | Class::LargeStress | Class::ThreadedStress | Class::ContendedStress
+        )
     }
 }
 

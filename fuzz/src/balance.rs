@@ -66,7 +66,7 @@ impl Balance {
     pub fn is_ahead(&self, account @ Account(class, cost): Account) -> bool {
         use Class::*;
         let is_slow = !account.has_coverage()
-            || matches!(class, Cycles | ThreadedCycles | Crowds | Releases | Long | Controlled | ControlledStress)
+            || matches!(class, Cycles | ThreadedCycles | Crowds | Releases | Long | Controlled)
             || matches!(cost, Cost::MostlyPages);
         let waits_for = match class {
             _ if self.is_off(Plain) => Duration::ZERO,

@@ -55,6 +55,7 @@ impl Config {
             contract: contract.context("there is no candidate")?,
             size_classes: self.size_classes.clone(),
             scope: self.scope,
+            without: self.without.clone(),
             splices: splices(&Corpus::at(&self.corpus))?,
         })
     }

@@ -32,6 +32,10 @@ impl Reduced {
     }
 }
 
+pub fn is_threaded(trace: &Trace) -> bool {
+    trace.events.iter().any(|event| event.thread != 0)
+}
+
 /// Whether the trace's threads run freely, so that two runs can differ.
 pub fn is_racy(trace: &Trace) -> bool {
     let is_free = matches!(trace.header.concurrency, Concurrency::Free | Concurrency::Jittered);

@@ -15,7 +15,7 @@ const FEW_PREEMPTIONS: usize = 4;
 const LEAST_CALLS: usize = 16;
 
 /// The latest comes first.
-fn places(trace: &Trace) -> impl Iterator<Item = Location> {
+pub fn places(trace: &Trace) -> impl Iterator<Item = Location> {
     trace.ops().rev().filter_map(|op| if let Op::Preempt { at: At::Location(at), .. } = op { Some(at) } else { None })
 }
 

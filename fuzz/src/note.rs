@@ -2,9 +2,11 @@
 
 use std::path::PathBuf;
 
-use lma_replayer::{Reached, Signature};
+use lma_replayer::{Observed, Reached, Signature};
+use lmatrace::{Concurrency, Trace};
 use serde::{Deserialize, Serialize};
 
+use crate::confirm::is_threaded;
 use crate::method::Method;
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
@@ -21,6 +23,27 @@ pub struct Counts {
     pub faults_fired: u64,
     /// Traces that ended with no verdict, such as at the limit on memory.
     pub inconclusive: u64,
+}
+
+impl Counts {
+    /// For one run that came to a verdict.
+    pub(crate) fn of(trace: &Trace, run: &Observed) -> Self {
+        Self {
+            traces: u64::from(run.served > 0 || run.verdict.finding.is_some()),
+            calls: run.verdict.calls + run.repeated_calls,
+            threaded_traces: is_threaded(trace).into(),
+            controlled_traces: u64::from(trace.header.concurrency == Concurrency::Controlled),
+            reset_traces: run.was_reset.into(),
+            faults_fired: run.verdict.faults_fired,
+            ..Self::default()
+        }
+    }
+
+    /// The same on an aged heap.
+    pub(crate) fn of_continued(trace: &Trace, run: &Observed) -> Self {
+        let counts = Self::of(trace, run);
+        Self { continued_traces: counts.traces, ..counts }
+    }
 }
 
 impl std::ops::Add for Counts {

@@ -14,8 +14,8 @@ use lmatrace::{Concurrency, Op, Trace};
 use crate::account::{Account, LONG_EVENTS};
 use crate::aged::AgedHeap;
 use crate::config::Config;
-use crate::confirm::{LIGHT_BYTES, SPARSE_BYTES, is_racy};
-use crate::method::{Method, Strategy};
+use crate::confirm::{LIGHT_BYTES, SPARSE_BYTES, is_racy, is_threaded};
+use crate::method::{Class, Method, Shape, Strategy};
 use crate::note::{Counts, Note};
 use crate::resets::Resets;
 
@@ -63,11 +63,13 @@ impl Side {
 /// What the traces on one aged heap have in common.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct HeapKey {
+    side: usize,
     concurrency: Concurrency,
     is_threaded: bool,
     has_coverage: bool,
     /// A heap's purges take longer the more of its pages have been used.
     is_cheapest: bool,
+    has_large_blocks: bool,
 }
 
 fn is_news(seen: &HashMap<Signature, Occurrences>, finding: &Finding) -> bool {
@@ -77,6 +79,7 @@ fn is_news(seen: &HashMap<Signature, Occurrences>, finding: &Finding) -> bool {
 pub struct Runner {
     /// That of the current input.
     pub account: Account,
+    pub shapes: Vec<Shape>,
     /// That of the current run, if it has preemptions.
     strategy: Option<Strategy>,
     sides: Vec<Side>,
@@ -109,6 +112,7 @@ impl Runner {
         };
         Ok(Self {
             account: Account::SWEEPS,
+            shapes: Vec::new(),
             strategy: None,
             sides: config.candidates.iter().map(side).collect::<Result<_, _>>()?,
             is_bounded: config.size_classes.capacity.is_some(),
@@ -157,60 +161,71 @@ impl Runner {
         trace: &Trace,
         exploration: Option<Exploration>,
     ) -> anyhow::Result<Observed> {
+        self.preempt_on(0, strategy, trace, exploration)
+    }
+
+    pub fn preempt_on(
+        &mut self,
+        side: usize,
+        strategy: Option<Strategy>,
+        trace: &Trace,
+        exploration: Option<Exploration>,
+    ) -> anyhow::Result<Observed> {
         self.strategy = strategy;
-        let run = self.run(0, trace, exploration);
+        let run = self.run(side, trace, exploration);
         self.strategy = None;
         run
     }
 
-    /// Runs the trace on the first candidate, on a heap that others have used.
-    pub fn continue_with(&mut self, trace: &Trace, rng: &mut Rng) -> anyhow::Result<Observed> {
+    /// Runs the trace on a heap that others have used.
+    pub fn continue_with(&mut self, side: usize, trace: &Trace, rng: &mut Rng) -> anyhow::Result<Observed> {
         let key = HeapKey {
+            side,
             concurrency: trace.header.concurrency,
             is_threaded: is_threaded(trace),
             has_coverage: self.account.has_coverage(),
             is_cheapest: self.account.is_cheapest(),
+            has_large_blocks: self.account.0 == Class::LargeStress,
         };
         let stale: Vec<_> = self.aged_heaps.extract_if(|_, it| it.history().header.env != trace.header.env).collect();
         for (key, mut old) in stale {
-            let last = old.close(&self.sides[0].build(key.has_coverage).fresh, Observed::default())?;
-            self.pass_on_history(old.history(), &last)?;
+            let last = old.close(&self.sides[key.side].build(key.has_coverage).fresh, Observed::default())?;
+            self.pass_on_history(key.side, old.history(), &last)?;
         }
         let open = self.aged_heaps.remove(&key);
-        let resets = self.sides[0].build(key.has_coverage);
+        let resets = self.sides[side].build(key.has_coverage);
         let mut heap = open.unwrap_or_else(|| {
-            let options = Options { resets: resets.suits(trace), deadline: None, ..self.options(0, trace, None) };
+            let options = Options { resets: resets.suits(trace), deadline: None, ..self.options(side, trace, None) };
             AgedHeap::new(&trace.header, options)
         });
         let run = heap.observe(&resets.fresh, trace, rng)?;
         if run.verdict.status == Status::Pass {
-            self.counts.continued_traces += u64::from(run.served > 0);
-            self.count(trace, &run);
+            self.counts = self.counts + Counts::of_continued(trace, &run);
             self.aged_heaps.extend(heap.is_open().then_some((key, heap)));
             self.report_progress()?;
             return Ok(run);
         }
-        self.sides[0].has_hung |= run.verdict.finding.as_ref().is_some_and(|finding| finding.kind == Kind::Hang);
+        self.sides[side].has_hung |= run.verdict.finding.as_ref().is_some_and(|finding| finding.kind == Kind::Hang);
         // Most failures need no history, and are far quicker to reduce without it.
-        let alone = self.run(0, trace, None)?;
+        let alone = self.run(side, trace, None)?;
         let signature = |run: &Observed| run.verdict.finding.as_ref().map(|finding| finding.signature.clone());
         if signature(&alone) != signature(&run) {
             // One run says little about a race, and the trace by itself can be run far more often than the history.
             if is_racy(trace) {
-                self.pass_on(0, trace, &run)?;
+                self.pass_on(side, trace, &run)?;
             }
-            self.pass_on_history(heap.history(), &run)?;
+            self.pass_on_history(side, heap.history(), &run)?;
         }
         Ok(alone)
     }
 
     /// A failure that repeats is first run again as a whole, like any other that followed a reset.
-    fn pass_on_history(&mut self, history: &Trace, run: &Observed) -> anyhow::Result<()> {
+    fn pass_on_history(&mut self, side: usize, history: &Trace, run: &Observed) -> anyhow::Result<()> {
         match &run.verdict.finding {
-            Some(finding) if is_news(&self.sides[0].seen, finding) && !is_racy(history) => {
-                self.run(0, history, None).map(drop)
+            Some(finding) if is_news(&self.sides[side].seen, finding) && !is_racy(history) => {
+                self.run(side, history, None).map(drop)
             }
-            _ => self.pass_on(0, history, run),
+            _ => self.pass_on(side, history, run),
         }
     }
 
@@ -259,12 +274,7 @@ impl Runner {
             self.counts.inconclusive += 1;
             return self.trouble.clone_from(&verdict.reason);
         }
-        self.counts.traces += u64::from(run.served > 0 || verdict.finding.is_some());
-        self.counts.calls += verdict.calls + run.repeated_calls;
-        self.counts.reset_traces += u64::from(run.was_reset);
-        self.counts.faults_fired += verdict.faults_fired;
-        self.counts.threaded_traces += u64::from(is_threaded(trace));
-        self.counts.controlled_traces += u64::from(trace.header.concurrency == Concurrency::Controlled);
+        self.counts = self.counts + Counts::of(trace, run);
     }
 
     /// Tells the session of the run's finding, unless that has had enough samples of it.
@@ -283,7 +293,7 @@ impl Runner {
         }
         if is_new {
             let found_by = [Method::Class(self.account.0)].into_iter().chain(self.strategy.map(Method::Strategy));
-            let found_by = found_by.collect();
+            let found_by = found_by.chain(self.shapes.iter().copied().map(Method::Shape)).collect();
             let note = |trace| Note::Failure { side, signature, ignored: ignored_in_run, found_by, trace };
             self.submit(&run.scheduled(trace), note)?;
         }
@@ -303,8 +313,4 @@ impl Runner {
         }
         Ok(())
     }
-}
-
-fn is_threaded(trace: &Trace) -> bool {
-    trace.events.iter().any(|event| event.thread != 0)
 }

@@ -81,7 +81,7 @@ impl Schedules {
                 return Ok(());
             }
         }
-        self.aim(runner, (trace, time), &targets, rng)?;
+        self.aim(runner, &targets, rng)?;
         for _ in 0..FOLLOWED_LEADS * u32::from(self.is_on(Strategy::FurtherRivals)) {
             let Some(mut contest) = self.leads.next(self.has_remote_frees, rng) else { break };
             contest.header.env.clone_from(&trace.header.env);
@@ -97,18 +97,13 @@ impl Schedules {
         if logged.verdict.finding.is_none() {
             let targets = Targets::new(&earlier, &logged.accesses, time);
             self.tries.remember(&targets, rng);
-            self.aim(runner, (&earlier, time), &targets, rng)?;
+            self.aim(runner, &targets, rng)?;
         }
         Ok(())
     }
 
-    fn aim(
-        &mut self,
-        runner: &mut Runner,
-        (trace, time): (&Trace, Duration),
-        targets: &Targets<'_>,
-        rng: &mut Rng,
-    ) -> anyhow::Result<()> {
+    fn aim(&mut self, runner: &mut Runner, targets: &Targets<'_>, rng: &mut Rng) -> anyhow::Result<()> {
+        let Targets { trace, time, .. } = *targets;
         for round in 0..MOST_AIMED.min(runs_in(AIMING_TIME, time, rng)) {
             if round >= LEAST_AIMED && !targets.is_promising(&self.tries) {
                 break;

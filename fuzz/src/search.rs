@@ -8,6 +8,7 @@ use fastrand::Rng;
 use foldhash::fast::FixedState;
 use lma_replayer::{Candidate, Exploration, Finding, Kind, Observed};
 use lmatrace::{Op, Trace};
+use strum::IntoEnumIterator;
 
 use crate::account::{Account, Cost};
 use crate::balance::Balance;
@@ -70,14 +71,15 @@ impl Search {
         let is_searching = self.runner.is_searching();
         // Two candidates are compared trace by trace.
         let may_be_quicker = is_searching && self.runner.candidate(1).is_none();
-        if may_be_quicker {
+        if is_searching {
             self.stress()?;
         }
         if is_searching && self.balance.skips_unseen(input) {
             return Ok(self.skip());
         }
         let rng = &mut Rng::with_seed(FixedState::default().hash_one(input));
-        let mut trace = self.generator.generate(&Recipe::decode(input));
+        self.runner.shapes.clear();
+        let mut trace = self.generator.generate_noting(&Recipe::decode(input), &mut self.runner.shapes);
         let fresh = Account::of(&trace);
         let is_due = |&account: &Account| {
             may_be_quicker && !self.balance.is_ahead(account) && (!account.is_aged() || aged::can_continue(&trace))
@@ -91,7 +93,7 @@ impl Search {
         self.runner.account = account;
         trace.header.env = self.vary.next(rng);
         let counters = match account.is_aged() {
-            true => Counters::of(&trace, &mut self.runner.continue_with(&trace, rng)?),
+            true => Counters::of(&trace, &mut self.runner.continue_with(0, &trace, rng)?),
             false => self.start_afresh(trace, rng)?,
         };
         let time = self.uncharged_time();
@@ -111,15 +113,16 @@ impl Search {
 
     /// Runs rounds of the stress test, if they are due. They give no feedback, so they need no input.
     fn stress(&mut self) -> anyhow::Result<()> {
-        for class in [Class::Stress, Class::ThreadedStress, Class::ControlledStress] {
+        for class in Class::iter().filter(|class| class.is_stress()) {
             let account = Account(class, Cost::Medium);
             if self.balance.is_ahead(account) || !self.generator.can_stress(class) {
                 continue;
             }
             let start = Instant::now();
-            self.runner.account = account;
+            (self.runner.account, self.runner.shapes) = (account, Vec::new());
+            let side = if self.runner.candidate(1).is_some() { self.rng.usize(..2) } else { 0 };
             while start.elapsed() < STRESS_TIME {
-                self.run_round(class)?;
+                self.run_round(side, class)?;
             }
             self.balance.charge(account, start.elapsed());
             self.charged_at += start.elapsed();
@@ -127,22 +130,23 @@ impl Search {
         Ok(())
     }
 
-    fn run_round(&mut self, class: Class) -> anyhow::Result<Observed> {
+    fn run_round(&mut self, side: usize, class: Class) -> anyhow::Result<Observed> {
         let Self { generator, runner, schedules, vary, rng, .. } = self;
         let mut round = match class {
             Class::ControlledStress => generator.controlled_stress(rng),
             _ => {
-                let is_threaded = class == Class::ThreadedStress;
+                let is_threaded = matches!(class, Class::ThreadedStress | Class::ContendedStress);
                 let time = Duration::from_micros(weighted(rng.u8(..), ROUND_MICROS[usize::from(is_threaded)]));
-                generator.stress(time, is_threaded, weighted(rng.u8(..), BURSTS), rng)
+                generator.stress(class, time, weighted(rng.u8(..), BURSTS), rng)
             }
         };
-        round.header.env = vary.next(rng);
+        let has_options = |env: &_| runner.candidate(side).is_some_and(|it| it.has_options(env));
+        round.header.env = Some(vary.next(rng)).filter(has_options).unwrap_or_default();
         if class != Class::ControlledStress {
-            return runner.continue_with(&round, rng);
+            return runner.continue_with(side, &round, rng);
         }
         let exploration = schedules.for_long_trace(rng);
-        runner.preempt(exploration.as_ref().and_then(Strategy::of), &round, exploration)
+        runner.preempt_on(side, exploration.as_ref().and_then(Strategy::of), &round, exploration)
     }
 
     /// Runs the trace on a new heap of each candidate, and then under other schedules and faults.

@@ -25,7 +25,7 @@ use crate::triage::{Sample, Triage};
 use crate::{Cost, Method, Reported, minimum, smoke};
 
 const TICK: Duration = Duration::from_millis(100);
-/// The least time for the stress test that comes before the engines.
+/// The time for the stress test that comes before the engines.
 const SMOKE_TIME: Duration = Duration::from_millis(100);
 
 pub struct Plan {
@@ -139,16 +139,15 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
             flags.is_enough.store(true, Relaxed);
             outcome
         });
-        let learning = scope.spawn(|| config.clone().learned());
         let rng = &mut fastrand::Rng::with_seed(plan.seed);
-        let go_on = || !learning.is_finished() || start.elapsed() < SMOKE_TIME.min(plan.time);
-        if let Some(sample) =
-            smoke::first_failure(&replayers[0], &generator, &plan.without, &mut totals.counts, rng, go_on)
-        {
-            sender.send(Work::Failure(sample)).ok();
+        for side in replayers.iter().enumerate() {
+            let end = Instant::now() + SMOKE_TIME.min(plan.time);
+            let sample = smoke::first_failure(side, &generator, &mut totals.counts, rng, || Instant::now() < end);
+            sample.map(|sample| sender.send(Work::Failure(sample)));
         }
+        let config = config.clone().learned();
         totals.seconds = start.elapsed().as_secs_f64();
-        let (config, start) = (learning.join().expect("learning does not panic"), Instant::now());
+        let start = Instant::now();
         tracing::debug!(size_classes = ?config.size_classes, scope = ?config.scope, config.has_weak_memory, "what the generators know");
         let go_on = || start.elapsed() < plan.time && !flags.is_enough.load(Relaxed) && !observer.is_cancelled();
         let searched = search(plan, &config, sender, &flags, &mut totals, go_on, observer);

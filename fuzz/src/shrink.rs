@@ -8,7 +8,7 @@ use fastrand::Rng;
 use lma_minimizer::race::{self, FEW_CALLS, FEW_THREADS, Race, is_preempted};
 use lma_minimizer::{Failure, Problem, Rate, WORK_OF_A_RUN, threads};
 use lma_replayer::{Exploration, Finding, Kind, Observed, Options, Replayer};
-use lmatrace::{At, Concurrency, Header, Op, Trace};
+use lmatrace::{Concurrency, Header, Op, Trace};
 use rayon::prelude::*;
 
 use crate::confirm::{LIGHT_BYTES, Reduced, is_racy, serial};
@@ -316,13 +316,11 @@ impl Race for Shrinker<'_> {
         let trace = if wants_rounds { generator.short_rounds(&[size; 3], rng) } else { generator.waves(size, rng) };
         let trace = Trace { header: like.header.clone(), ..trace };
 
-        let locations =
-            like.ops().filter_map(|op| if let Op::Preempt { at: At::Location(at), .. } = op { Some(at) } else { None });
         let exploration = match rng.u8(..3) {
             0 if !is_short => Exploration::Swaps { seed: rng.u64(..) },
             // A short trace can only lose threads, and a form with fewer threads may need other preemptions.
             0 | 1 if is_short => Exploration::random(rng),
-            _ => Exploration::focus(rng.u64(..), &rng.choose_multiple(locations, MOST_LOCATIONS)),
+            _ => Exploration::focus(rng.u64(..), &rng.choose_multiple(narrow::places(like), MOST_LOCATIONS)),
         };
         Some(self.explore(&trace, Some(exploration))?.scheduled(&trace))
     }

@@ -1,4 +1,4 @@
-//! A brief stress test, which runs while the search is still learning the size classes and starting its engines.
+//! A brief stress test, which runs before the search learns the size classes and starts its engines.
 //!
 //! Most shallow bugs show in a few thousand random calls, which take a small part of that time.
 
@@ -15,40 +15,43 @@ use crate::method::{Class, Method};
 use crate::note::Counts;
 use crate::triage::Sample;
 
-/// A round with threads takes longer than one without, since it has to start them.
-const ROUNDS: [(Class, Duration); 4] = {
-    let plain = (Class::Stress, Duration::from_micros(100));
-    [plain, plain, plain, (Class::ThreadedStress, Duration::from_micros(400))]
+/// The first rounds, with their microseconds. One with threads needs more, since it has to start them.
+const ROUNDS: [(Class, u64); 10] = {
+    use Class::*;
+    let [plain, large, contended] = [(Stress, 100), (LargeStress, 100), (ContendedStress, 500)];
+    [plain, plain, large, contended, plain, (ThreadedStress, 400), plain, contended, large, contended]
 };
 
 /// Runs rounds until one fails, or for as long as `go_on` says.
 pub fn first_failure(
-    replayer: &Replayer,
+    (side, replayer): (usize, &Replayer),
     generator: &Generator,
-    without: &[Method],
     counts: &mut Counts,
     rng: &mut Rng,
     go_on: impl Fn() -> bool,
 ) -> Option<Sample> {
     // It is not known yet how much the heap holds.
     let options = replayer.options().ignoring(&[Kind::NullWithoutCause.into()]);
-    let options = Options { whole: SPARSE_BYTES, only_judges: true, ..options };
-    let is_wanted = |&(class, _): &(Class, _)| generator.can_stress(class) && !without.contains(&Method::Class(class));
+    let whole = if options.whole == Options::EVERY_BYTE { options.whole } else { SPARSE_BYTES };
+    let options = Options { whole, only_judges: true, ..options };
     let mut heap = None::<AgedHeap>;
-    for ((class, time), index) in ROUNDS.into_iter().filter(is_wanted).cycle().zip(0..) {
+    for ((class, micros), index) in
+        ROUNDS.into_iter().filter(|&(class, _)| generator.can_stress(class)).cycle().zip(0..)
+    {
         // Short rounds try more mixes of calls, and give an easy bug a short trace.
-        let (time, burst) = (time * (1 + index / 8).min(4), if index % 5 == 4 { 8 } else { 1 });
-        let round = generator.stress(time, class == Class::ThreadedStress, burst, rng);
+        let most = if class == Class::ContendedStress { 2 } else { 4 };
+        let (micros, burst) =
+            (micros * (1 + index / ROUNDS.len() as u64).min(most), if index % 7 == 6 { 8 } else { 1 });
+        let round = generator.stress(class, Duration::from_micros(micros), burst, rng);
         heap.take_if(|heap| !heap.is_open());
         let heap = heap.get_or_insert_with(|| AgedHeap::new(&Header::new(Origin::Generated), options.clone()));
         let run = go_on().then(|| heap.observe(replayer, &round, rng).ok())??;
-        let traces = u64::from(run.served > 0 || run.verdict.finding.is_some());
-        *counts = *counts + Counts { traces, continued_traces: traces, calls: run.verdict.calls, ..Counts::default() };
+        *counts = *counts + Counts::of_continued(&round, &run);
         let Some(finding) = run.verdict.finding else { continue };
         let is_alike = |other: Finding| other.signature == finding.signature;
         let options = Options { is_quick: finding.kind == Kind::Hang, ..options };
         let fails_alone = replayer.observe(&round, &options).is_ok_and(|it| it.verdict.finding.is_some_and(is_alike));
-        let sample = Sample::new(0, finding.signature, if fails_alone { round } else { heap.history().clone() });
+        let sample = Sample::new(side, finding.signature, if fails_alone { round } else { heap.history().clone() });
         let met_at = run.ended_at.unwrap_or(sample.met_at);
         return Some(Sample { found_by: vec![Method::Class(class)], met_at, ..sample });
     }

@@ -53,6 +53,7 @@ pub fn importers(bytes: &[u8]) {
 fn generate(bytes: &[u8], contract: &Contract) -> Trace {
     let scope = Scope { threads: true, faults: false, controlled: false };
     Generator {
+        without: Vec::new(),
         contract: contract.clone(),
         functions: Default::default(),
         size_classes: SizeClasses::default(),

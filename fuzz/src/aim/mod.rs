@@ -51,9 +51,9 @@ pub struct Tries {
 
 /// The accesses of one trace at which a preemption may expose a race.
 pub struct Targets<'a> {
-    trace: &'a Trace,
+    pub trace: &'a Trace,
     /// How long its run took.
-    time: Duration,
+    pub time: Duration,
     /// The accesses of each call are adjacent and in order.
     accesses: &'a [Access],
     /// Both hold indices into `accesses`.

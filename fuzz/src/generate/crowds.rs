@@ -3,9 +3,10 @@
 use lmatrace::{DESTRUCTOR_ROUNDS, Op};
 
 use super::builder::Live;
-use super::{PhaseState, Shape, magnitude, weighted};
+use super::{PhaseState, Shapes, magnitude, weighted};
+use crate::method::Shape;
 
-pub const SHAPES: &[(u32, Shape)] = &[(1, waves), (2, steady_waves)];
+pub const SHAPES: Shapes = &[(1, (Shape::ThreadWaves, waves)), (2, (Shape::SteadyWaves, steady_waves))];
 /// A little more than a byte counts.
 const WIDEST: u64 = 300;
 

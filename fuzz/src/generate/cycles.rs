@@ -5,10 +5,16 @@
 
 use lmatrace::{DESTRUCTOR_ROUNDS, Op};
 
-use super::{PhaseState, Shape, magnitude, threads};
+use super::{PhaseState, Shapes, magnitude, threads};
+use crate::method::Shape;
 
-pub const SHAPES: &[(u32, Shape)] = &[(4, few_calls), (2, resize_steps), (2, wave)];
-pub const THREADED_SHAPES: &[(u32, Shape)] = &[(1, produce_and_consume), (2, thread_lives), (1, calls_at_exit)];
+pub const SHAPES: Shapes =
+    &[(4, (Shape::FewCalls, few_calls)), (2, (Shape::ResizeSteps, resize_steps)), (2, (Shape::Wave, wave))];
+pub const THREADED_SHAPES: Shapes = &[
+    (1, (Shape::ProduceAndConsume, produce_and_consume)),
+    (2, (Shape::ThreadLives, thread_lives)),
+    (1, (Shape::CyclesAtExit, calls_at_exit)),
+];
 
 impl PhaseState<'_> {
     fn steady_cycle(&mut self, round: impl FnOnce(&mut Self)) {

@@ -3,10 +3,11 @@
 use lma_replayer::{Options, release};
 use lmatrace::Op;
 
-use super::{PhaseState, Shape, magnitude, weighted};
+use super::{PhaseState, Shapes, magnitude, weighted};
+use crate::method::Shape;
 
-pub const SHAPES: &[(u32, Shape)] = &[(5, huge_blocks), (1, huge_heap)];
-pub const RELEASE_SHAPES: &[(u32, Shape)] = &[(1, free_and_wait)];
+pub const SHAPES: Shapes = &[(5, (Shape::HugeBlocks, huge_blocks)), (1, (Shape::HugeHeap, huge_heap))];
+pub const RELEASE_SHAPES: Shapes = &[(1, (Shape::FreeAndWait, free_and_wait))];
 const GIB: u64 = 1 << 30;
 /// The most that a trace touches to see it given back.
 const MOST_TOUCHED: u64 = GIB;

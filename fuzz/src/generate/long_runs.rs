@@ -1,8 +1,9 @@
 //! Long runs of cheap calls, which reach an allocator's periodic housekeeping and wrap its counters.
 
-use super::{PhaseState, Shape, magnitude, weighted};
+use super::{PhaseState, Shapes, magnitude, weighted};
+use crate::method::Shape;
 
-pub const SHAPES: &[(u32, Shape)] = &[(4, long_life), (1, tall_wave)];
+pub const SHAPES: Shapes = &[(4, (Shape::LongLife, long_life)), (1, (Shape::TallWave, tall_wave))];
 /// More calls than a 16-bit counter holds.
 const CALLS: usize = 70_000;
 

@@ -22,6 +22,7 @@ use lma_replayer::{Contract, release};
 use lmatrace::Concurrency::{Controlled, Free, Jittered, Serial};
 use lmatrace::{Op, Site, Trace};
 
+use crate::method::{Method, Shape};
 use crate::recipe::{Phase, Recipe};
 use crate::size_classes::SizeClasses;
 use builder::Builder;
@@ -46,6 +47,7 @@ pub struct Generator {
     pub scope: Scope,
     /// Stretches of other traces to splice in.
     pub splices: Vec<Vec<Op>>,
+    pub without: Vec<Method>,
 }
 
 /// What a shape needs to add one phase to the trace.
@@ -59,7 +61,8 @@ struct PhaseState<'a> {
     rng: Rng,
 }
 
-type Shape = fn(&mut PhaseState<'_>);
+/// Each has its weight, and the function that adds it to a trace.
+type Shapes = &'static [(u32, (Shape, fn(&mut PhaseState<'_>)))];
 
 /// Maps a byte to an option, in proportion to the weights. Nearby bytes choose the same option, so a small mutation has
 /// a small effect.
@@ -90,10 +93,15 @@ enum TraceKind {
 
 impl Generator {
     pub fn generate(&self, recipe: &Recipe) -> Trace {
+        self.generate_noting(recipe, &mut Vec::new())
+    }
+
+    /// The same, and adds the trace's shapes to `used`.
+    pub fn generate_noting(&self, recipe: &Recipe, used: &mut Vec<Shape>) -> Trace {
         match &self.contract.collector {
             Some(promises) => graph::generate(promises, self.scope.threads, self.scope.controlled, recipe),
             None => {
-                let mut trace = self.generate_calls(recipe);
+                let mut trace = self.generate_calls(recipe, used);
                 lifetime::extend(&mut trace, &self.contract);
                 // Calls that were added after its last `idle` would keep a replay from waiting for the memory.
                 if release::is_asked_for(trace.ops()) {
@@ -105,8 +113,8 @@ impl Generator {
         }
     }
 
-    fn generate_calls(&self, Recipe { head, phases }: &Recipe) -> Trace {
-        let threads = u32::from(self.scope.threads && self.contract.threads);
+    fn generate_calls(&self, Recipe { head, phases }: &Recipe, used: &mut Vec<Shape>) -> Trace {
+        let threads = u32::from(self.has_threads());
         let (cycles, faults) =
             (u32::from(self.contract.reclaims), u32::from(self.scope.faults && self.contract.survives_refusal));
         let controlled = u32::from(self.scope.controlled);
@@ -188,9 +196,17 @@ impl Generator {
                 _ if is_threaded && phase.thread >= 40 => threads::SHAPES,
                 _ => shapes::SHAPES,
             };
-            weighted(phase.shape, shapes)(&mut state);
+            let (shape, add) = weighted(phase.shape, shapes);
+            if !self.without.contains(&Method::Shape(shape)) {
+                used.extend((!used.contains(&shape)).then_some(shape));
+                add(&mut state);
+            }
         }
         trace.finish(head.ending)
+    }
+
+    fn has_threads(&self) -> bool {
+        self.scope.threads && self.contract.threads
     }
 
     fn contention(&self, rng: &mut Rng) -> Trace {
@@ -265,6 +281,7 @@ mod tests {
         let splice = vec![Op::free(7), Op::malloc(7, 40), Op::realloc(7, 90), Op::realloc(8, 1), Op::free(7)];
         let scope = Scope { threads: true, faults: true, controlled: true };
         Generator {
+            without: Vec::new(),
             contract,
             size_classes: SizeClasses {
                 edges: vec![24, 1032],

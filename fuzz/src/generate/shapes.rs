@@ -4,25 +4,27 @@ use foldhash::HashMap;
 use lmatrace::{Entry, Op, Pattern};
 
 use super::builder::Live;
-use super::{PhaseState, Shape, magnitude, weighted};
+use super::{PhaseState, Shapes, magnitude, weighted};
+use crate::method::Shape;
 
-pub const SHAPES: &[(u32, Shape)] = &[
-    (12, fill),
-    (9, drain),
-    (12, churn),
-    (7, realloc_chains),
-    (5, growing_buffer),
-    (5, dirty_reuse),
-    (7, waves),
-    (6, fragment),
-    (4, every_alignment),
-    (4, extremes),
-    (3, exhaust),
-    (2, splice),
-    (5, large_churn),
+pub const SHAPES: Shapes = &[
+    (12, (Shape::Fill, fill)),
+    (9, (Shape::Drain, drain)),
+    (12, (Shape::Churn, churn)),
+    (7, (Shape::ReallocChains, realloc_chains)),
+    (5, (Shape::GrowingBuffer, growing_buffer)),
+    (5, (Shape::DirtyReuse, dirty_reuse)),
+    (7, (Shape::Waves, waves)),
+    (6, (Shape::Fragment, fragment)),
+    (4, (Shape::EveryAlignment, every_alignment)),
+    (4, (Shape::Extremes, extremes)),
+    (3, (Shape::Exhaust, exhaust)),
+    (2, (Shape::Splice, splice)),
+    (5, (Shape::LargeChurn, large_churn)),
 ];
 /// Their calls mostly reach the system, and so meet the faults that are injected.
-pub const MAPPING_SHAPES: &[(u32, Shape)] = &[(3, large_churn), (1, growing_buffer)];
+pub const MAPPING_SHAPES: Shapes =
+    &[(3, (Shape::LargeChurn, large_churn)), (1, (Shape::GrowingBuffer, growing_buffer))];
 
 impl PhaseState<'_> {
     pub fn create(&mut self) -> Option<Live> {

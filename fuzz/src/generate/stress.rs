@@ -11,12 +11,14 @@ use lmatrace::{Concurrency, Event, Header, ObjectId, Op, Origin, ThreadId, Trace
 
 use super::requests::Requests;
 use super::{Generator, magnitude, weighted};
-use crate::method::Class;
+use crate::method::{Class, Method};
 use crate::recipe::Phase;
 
 const MOST_BYTES: u64 = 8 << 20;
 const MOST_LIVE_BYTES: u64 = 256 << 20;
 const MOST_REQUESTS: usize = 400;
+/// Past the delays after which allocators purge.
+const LONGEST_IDLE_MILLIS: u64 = 30_000;
 /// Roughly what a checked call takes, and how many of its block's bytes add a nanosecond.
 const CALL_NANOS: u64 = 150;
 const BYTES_IN_A_NANO: u64 = 64;
@@ -26,6 +28,15 @@ const BYTES_IN_A_NANO: u64 = 64;
 struct Odds {
     realloc: u8,
     pass_on: u8,
+}
+
+impl Odds {
+    fn any(rng: &mut Rng) -> Self {
+        Self {
+            realloc: weighted(rng.u8(..), &[(1, 0), (3, 25), (2, 90)]),
+            pass_on: weighted(rng.u8(..), &[(1, 8), (3, 80), (1, 160)]),
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -40,6 +51,8 @@ struct Pace {
     turns_of_a_life: usize,
     /// The chance, in 256, that a turn ends by trimming the heap.
     trims: u8,
+    /// The same for letting time pass.
+    idles: u8,
 }
 
 struct Thread {
@@ -68,33 +81,51 @@ fn mean_size(requests: &[Op]) -> u64 {
 }
 
 impl Generator {
-    /// Whether the candidate can run the rounds of this class.
+    /// Whether the rounds of this class are wanted, and the candidate can run them.
     pub fn can_stress(&self, class: Class) -> bool {
         self.contract.collector.is_none()
-            && (class == Class::Stress || self.scope.threads && self.contract.threads)
+            && !self.without.contains(&Method::Class(class))
+            && (matches!(class, Class::Stress | Class::LargeStress) || self.has_threads())
             && (class != Class::ControlledStress || self.scope.controlled)
     }
 
     /// A round that takes about this long, and makes up to `longest_burst` like calls in a row. It has no calls if the
     /// contract admits none of its requests.
-    pub fn stress(&self, time: Duration, is_threaded: bool, longest_burst: usize, rng: &mut Rng) -> Trace {
+    pub fn stress(&self, class: Class, time: Duration, longest_burst: usize, rng: &mut Rng) -> Trace {
         let nanos = time.as_nanos() as u64;
-        let kinds = (nanos / CALL_NANOS) as usize / (8 + longest_burst / 4) + 2;
-        let knee = weighted(rng.u8(..), &[(3, 7), (6, 10), (4, 13), (2, 16), (1, 19)]) + rng.u32(..2);
-        let requests = self.stress_requests(kinds.min(MOST_REQUESTS), 3..=knee, MOST_BYTES, rng);
-        let calls = (nanos / (CALL_NANOS + mean_size(&requests) / BYTES_IN_A_NANO)).max(16) as usize;
-        let width = if is_threaded { weighted(rng.u8(..), &[(4, 3), (3, 4), (2, 6), (1, 9)]) } else { 1 };
+        let (requests, width) = match class {
+            // With so few sizes, threads keep meeting in the same pages and lists.
+            Class::ContendedStress => (self.stress_requests(rng.usize(1..=2), 4..=11, 4 << 10, rng), 3),
+            // These get pages of their own, which an allocator splits, merges, grows into and gives back by the clock.
+            Class::LargeStress => {
+                let width = if self.has_threads() && rng.u8(..6) == 0 { 3 } else { 1 };
+                (self.stress_requests(12, 17..=rng.u32(18..=21), MOST_BYTES, rng), width)
+            }
+            _ => {
+                let kinds = (nanos / CALL_NANOS) as usize / (8 + longest_burst / 4) + 2;
+                let knee = weighted(rng.u8(..), &[(3, 7), (6, 10), (4, 13), (2, 16), (1, 19)]) + rng.u32(..2);
+                let width =
+                    if class == Class::Stress { 1 } else { weighted(rng.u8(..), &[(4, 3), (3, 4), (2, 6), (1, 9)]) };
+                (self.stress_requests(kinds.min(MOST_REQUESTS), 3..=knee, MOST_BYTES, rng), width)
+            }
+        };
+        let least_calls = if class == Class::LargeStress { 32 * width } else { 16 };
+        let calls = ((nanos / (CALL_NANOS + mean_size(&requests) / BYTES_IN_A_NANO)) as usize).max(least_calls);
+        let is_contended = class == Class::ContendedStress;
+        let most_slots = (calls / 4 / width).min(if is_contended { 64 } else { 1000 });
         let pace = Pace {
             calls,
             width,
-            slots: magnitude(rng.f64().powf(0.3), (calls / 4 / width).min(1000) as u64) as usize + 1,
+            slots: magnitude(rng.f64().powf(0.3), most_slots as u64) as usize + 1,
             longest_burst,
             turn: rng.usize(128..=512).min(calls / width / 3 + 1),
-            turns_of_a_life: magnitude(rng.f64().sqrt(), 40) as usize,
+            turns_of_a_life: magnitude(rng.f64().sqrt(), if is_contended { 200 } else { 40 }) as usize,
             trims: 0,
+            idles: if class == Class::LargeStress { 64 } else { 0 },
         };
-        let concurrency = if is_threaded && rng.bool() { Concurrency::Jittered } else { Concurrency::Free };
-        self.stress_round(concurrency, requests, pace, rng)
+        let odds = if is_contended { Odds { realloc: 4, pass_on: 160 } } else { Odds::any(rng) };
+        let concurrency = if width > 1 && rng.bool() { Concurrency::Jittered } else { Concurrency::Free };
+        self.stress_round(concurrency, requests, (pace, odds), rng)
     }
 
     /// A round for the controlled scheduler, in which pages are emptied, abandoned and reused all the time. One run then
@@ -111,19 +142,24 @@ impl Generator {
             turn: magnitude(rng.f64().sqrt(), 24) as usize + 1,
             turns_of_a_life: magnitude(rng.f64().sqrt(), 12) as usize,
             trims: weighted(rng.u8(..), &[(2, 0), (1, 12), (1, 48)]),
+            idles: 0,
         };
-        self.stress_round(Concurrency::Controlled, requests, pace, rng)
+        self.stress_round(Concurrency::Controlled, requests, (pace, Odds::any(rng)), rng)
     }
 
-    fn stress_round(&self, concurrency: Concurrency, requests: Vec<Op>, mut pace: Pace, rng: &mut Rng) -> Trace {
+    fn stress_round(
+        &self,
+        concurrency: Concurrency,
+        requests: Vec<Op>,
+        (mut pace, mut odds): (Pace, Odds),
+        rng: &mut Rng,
+    ) -> Trace {
         let header = Header { concurrency, seed: rng.u32(..).into(), ..Header::new(Origin::Generated) };
         let room = self.size_classes.capacity.map_or(MOST_LIVE_BYTES, |capacity| capacity / 2);
         pace.slots = pace.slots.min((room / mean_size(&requests).max(1)) as usize / pace.width + 1);
-        let may_pass = pace.width > 1 && self.contract.remote_free;
-        let odds = Odds {
-            realloc: weighted(rng.u8(..), &[(1, 0), (4, 25), (1, 90)]),
-            pass_on: if may_pass { weighted(rng.u8(..), &[(1, 8), (3, 80), (1, 160)]) } else { 0 },
-        };
+        if pace.width == 1 || !self.contract.remote_free {
+            odds.pass_on = 0;
+        }
         let mut events = Vec::with_capacity(pace.calls + pace.width * pace.slots + 64);
         events.push(Event::new(0, Op::Attach));
         let mut round = Round { events, requests, pace, odds, latest_object: 0, after: None, rng };
@@ -135,6 +171,8 @@ impl Generator {
     fn stress_requests(&self, count: usize, common_bits: RangeInclusive<u32>, most: u64, rng: &mut Rng) -> Vec<Op> {
         let most = self.size_classes.capacity.map_or(most, |capacity| most.min(capacity / 16)).max(16);
         let mut requests = Requests::new(self, Phase::mixed(rng), 0, rng.fork());
+        // A bug that needs several calls of one rare kind shows sooner if some rounds have few others.
+        let favourite = rng.u8(..6);
         let request = |_| {
             let beyond =
                 if rng.u8(..6) == 0 { 1 + rng.u32(..).trailing_zeros() + rng.u32(..).trailing_zeros() } else { 0 };
@@ -148,7 +186,15 @@ impl Generator {
             };
             // A large alignment costs as much as a large block.
             requests.ceiling = (size << rng.u32(..).trailing_zeros().min(16)).clamp(256, most.max(256));
-            self.contract.fit(if rng.bool() { Op::malloc(0, size) } else { requests.request_of(size) })
+            self.contract.fit(match favourite {
+                0 if rng.u8(..4) > 0 => {
+                    let align = requests.align(size);
+                    requests.aligned(size, align)
+                }
+                1 if rng.bool() => requests.calloc(size),
+                _ if rng.bool() => Op::malloc(0, size),
+                _ => requests.request_of(size),
+            })
         };
         (0..count).filter_map(request).collect()
     }
@@ -170,6 +216,10 @@ impl Round<'_> {
             self.work(thread, taken, turn);
             if self.rng.u8(..) < self.pace.trims {
                 self.push(thread.id, Op::Maintain);
+            }
+            if self.rng.u8(..) < self.pace.idles {
+                let millis = magnitude(self.rng.f64().sqrt(), LONGEST_IDLE_MILLIS) as u32;
+                self.push(thread.id, Op::Idle { millis });
             }
             if width > 1 && self.rng.usize(..turns_of_a_life) == 0 {
                 self.exit(thread);
@@ -252,10 +302,13 @@ mod tests {
 
     fn rounds(contract: Contract) -> Vec<Trace> {
         let (generator, rng) = (generator(contract), &mut Rng::with_seed(1));
-        let round = |index: usize| match index % 3 {
-            0 => generator.controlled_stress(rng),
-            kind => generator.stress(Duration::from_micros(20 << (index % 5)), kind == 1, 1 + index % 40, rng),
-        };
+        let round =
+            |index: usize| match [Class::Stress, Class::LargeStress, Class::ThreadedStress, Class::ContendedStress]
+                .get(index % 6)
+            {
+                Some(&class) => generator.stress(class, Duration::from_micros(20 << (index % 5)), 1 + index % 41, rng),
+                None => generator.controlled_stress(rng),
+            };
         (0..600).map(round).collect()
     }
 

@@ -5,18 +5,19 @@ use std::collections::VecDeque;
 use lmatrace::{Op, Site};
 
 use super::builder::Live;
-use super::{PhaseState, Shape, crowds, magnitude, weighted};
+use super::{PhaseState, Shapes, crowds, magnitude, weighted};
+use crate::method::Shape;
 
-pub const SHAPES: &[(u32, Shape)] = &[
-    (6, side_by_side),
-    (7, pipeline),
-    (6, shared_pool),
-    (9, parallel_waves),
-    (6, short_lives),
-    (4, crowds::calls_at_exit),
-    (2, forks),
+pub const SHAPES: Shapes = &[
+    (6, (Shape::SideBySide, side_by_side)),
+    (7, (Shape::Pipeline, pipeline)),
+    (6, (Shape::SharedPool, shared_pool)),
+    (9, (Shape::ParallelWaves, parallel_waves)),
+    (6, (Shape::ShortLives, short_lives)),
+    (4, (Shape::CallsAtExit, crowds::calls_at_exit)),
+    (2, (Shape::Forks, forks)),
 ];
-pub const FAULT_SHAPES: &[(u32, Shape)] = &[(1, starved_lives)];
+pub const FAULT_SHAPES: Shapes = &[(1, (Shape::StarvedLives, starved_lives))];
 
 impl PhaseState<'_> {
     /// Makes all threads wait at a barrier, so that the calls which follow really overlap.

@@ -9,8 +9,6 @@ pub fn is_resettable(candidate: &Candidate, trace: &Trace) -> bool {
         && candidate.detector.is_none()
         && matches!(candidate.built_as, Variant::Plain | Variant::Coverage);
     is_plain_library
-        // The candidate has read its options before the snapshot.
-        && trace.header.env.is_empty()
         && trace.header.profile != Profile::Misuse
         && trace.events.iter().all(|event| event.process == 0 && leaves_only_memory_and_threads(event.op))
 }

@@ -194,8 +194,7 @@ impl<'a> Session<'a> {
         let mut running = image.take().unwrap_or_else(|| self.begin(0));
         let (mut outcome, mut latest) = (Ok(()), 0);
         for &event in events {
-            // A result with the whole error in it would be copied through memory, which takes as long as the check.
-            let Ok(checked) = validator.check(event) else { return validator.accept(event).map(|_| self.run) };
+            let checked = validator.accept(event)?;
             (outcome, latest) = (self.push(&mut running, &checked), checked.number);
             if outcome.is_err() {
                 break;
