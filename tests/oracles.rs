@@ -143,6 +143,12 @@ fn a_hang_is_a_timeout_with_each_stuck_thread() {
 }
 
 #[test]
+fn a_call_that_maps_memory_without_end_is_a_hang_although_its_heap_grows() {
+    let verdict = replay("maps_for_ever", "alloc o1 size=8; free o1", "--timeout 1s --json").json();
+    assert_eq!(json!([verdict["status"], verdict["finding"]["signature"]]), json!(["TIMEOUT", "hang:free"]));
+}
+
+#[test]
 fn what_was_not_checked_does_not_pass() {
     for (defect, status) in [("greedy", "RESOURCE_KILL"), ("refuses", "INCOMPLETE")] {
         let outcome = replay(defect, "alloc o1 size=8; realloc o1 size=9; free o1", "--max-memory 64MiB --json");

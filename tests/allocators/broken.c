@@ -127,6 +127,10 @@ void dut_free(void *block)
         descend(&(volatile int){0});
     if (has("complains"))
         printf("a list is damaged");
+    while (has("maps_for_ever")) {
+        *(char *)mmap(NULL, 1 << 26, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0) = 1;
+        usleep(100);
+    }
     if (has("exits"))
         _exit(0);
     pthread_mutex_lock(&lock);

@@ -125,7 +125,7 @@ impl Supervisor {
         self.located(Finding::new(Kind::Crash, Some(&place), "a valid call returns", seen), activity, stacks)
     }
 
-    pub(super) fn hang(&mut self) -> Stop {
+    pub(super) fn hang(&mut self, seen: String) -> Stop {
         let Some(pid) = self.pid.map(|pid| pid.as_raw_pid()) else {
             return std::io::Error::other("the worker did not start in time").into();
         };
@@ -143,7 +143,6 @@ impl Supervisor {
         let mut stacks: Vec<_> = self.raw_stacks().iter().map(|raw| self.stack(raw, &activities)).collect();
         stacks.sort_by_key(|stack| stack.event);
         let activity = activities.first().copied();
-        let seen = format!("no thread got any further in {:?}", self.options.timeout);
         self.located(
             Finding::new(Kind::Hang, Some(self.call_of(activity)), "a valid call returns", seen),
             activity,

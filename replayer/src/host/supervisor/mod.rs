@@ -6,6 +6,7 @@ mod memory;
 mod reports;
 mod spawner;
 mod symbols;
+mod watchdog;
 
 use std::io;
 use std::sync::atomic::AtomicU64;
@@ -28,6 +29,7 @@ use memory::HeapMeter;
 use spawner::Spawner;
 use symbols::Symboliser;
 pub use symbols::{past_reporting, source_name};
+use watchdog::{Look, Watchdog};
 
 /// How often a busy worker is looked at.
 const TICK: Duration = Duration::from_millis(20);
@@ -177,8 +179,7 @@ impl Supervisor {
     /// Waits until the batch is done.
     pub fn wait(&mut self) -> Result<(), Stop> {
         // Ticks are counted, not time, so that a suspended machine does not look like a hang.
-        let (mut still_ticks, mut latest_sign) = (0, None);
-        let (mut peak, mut processor_time) = (0, 0);
+        let (mut watchdog, mut still_ticks, mut processor_time) = (Watchdog::default(), 0, 0);
         while self.is_executing {
             let report = self.receive(Some(TICK))?;
             self.looked_at = Some(Instant::now());
@@ -212,16 +213,16 @@ impl Supervisor {
                 }
                 Some(Report::Exited { code, signal }) => return Err(self.crash(code, signal)),
                 None => {
-                    let resident = self.resident_bytes();
+                    let [resident, mapped] = self.bytes();
+                    let is_still = watchdog.is_still(Look { position: self.positions(), resident, mapped });
+                    if watchdog.maps_endlessly() && resident > self.options.memory {
+                        return Err(self.hang("a call kept mapping memory, up to the limit".into()));
+                    }
                     Stop::if_too_large(resident, self.options.memory)?;
-                    // Clearing or copying gigabytes is slow, and no hang.
-                    peak = resident.max(peak);
-                    let sign = Some((self.positions(), peak));
-                    let is_still = std::mem::replace(&mut latest_sign, sign) == sign;
                     still_ticks =
                         if is_still { still_ticks + u32::from(!self.is_starved(&mut processor_time)) } else { 0 };
                     if TICK * still_ticks >= self.options.timeout {
-                        return Err(self.hang());
+                        return Err(self.hang(format!("no thread got any further in {:?}", self.options.timeout)));
                     }
                     if !is_still && self.options.must_stop() {
                         return Err(Stop::out_of_time());
@@ -267,7 +268,13 @@ impl Supervisor {
 
     /// The lab's own share included. Zero for a worker that is gone.
     pub fn resident_bytes(&self) -> u64 {
-        self.process().and_then(|worker| worker.statm().ok()).map_or(0, |pages| pages.resident * lma_sys::PAGE as u64)
+        self.bytes()[0]
+    }
+
+    /// Those that are resident, and those that are mapped.
+    fn bytes(&self) -> [u64; 2] {
+        let pages = self.process().and_then(|worker| worker.statm().ok());
+        pages.map_or([0; 2], |pages| [pages.resident, pages.size].map(|count| count * lma_sys::PAGE as u64))
     }
 
     /// What the candidate's heap takes, give or take a constant.
