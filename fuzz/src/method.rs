@@ -56,7 +56,6 @@ pub enum Strategy {
     UnorderedWrites,
     Rival,
     FurtherRivals,
-    Pct,
     Sites,
     Atomics,
     Swaps,
@@ -109,7 +108,6 @@ impl Strategy {
     /// For a run in which the scheduler chooses the preemptions.
     pub fn of(exploration: &Exploration) -> Option<Self> {
         match exploration {
-            Exploration::Pct { .. } => Some(Self::Pct),
             Exploration::Sites { .. } => Some(Self::Sites),
             Exploration::Atomics { .. } => Some(Self::Atomics),
             Exploration::Swaps { .. } => Some(Self::Swaps),

@@ -75,7 +75,7 @@ impl Schedules {
         let targets = Targets::new(trace, &logged.accesses, time);
         counters.add_conflicts(targets.pairs());
         self.tries.remember(&targets, rng);
-        let random = random_schedules(trace, &targets, logged.points(), rng);
+        let random = random_schedules(&targets, rng);
         for exploration in random.into_iter().filter(|it| self.allows(it)).take(runs_in(RANDOM_TIME, time, rng)) {
             if runner.preempt(Strategy::of(&exploration), trace, Some(exploration))?.verdict.finding.is_some() {
                 return Ok(());
@@ -155,14 +155,7 @@ fn runs_in(budget: Duration, run: Duration, rng: &mut Rng) -> usize {
     (budget.div_duration_f64(run) + rng.f64()) as usize
 }
 
-fn random_schedules(trace: &Trace, targets: &Targets<'_>, points: u64, rng: &mut Rng) -> Vec<Exploration> {
-    let mut schedules = vec![match rng.u8(..4) {
-        // Two or three preemptions are wasted on a long trace.
-        0 if trace.events.len() < 60 => Exploration::Pct { seed: rng.u64(..), depth: rng.u32(2..=4), points },
-        _ => Exploration::random(rng),
-    }];
-    schedules.extend(
-        (0..2 * targets.contention().saturating_sub(2).min(6)).map(|_| Exploration::Swaps { seed: rng.u64(..) }),
-    );
-    schedules
+fn random_schedules(targets: &Targets<'_>, rng: &mut Rng) -> Vec<Exploration> {
+    let (first, swaps) = (Exploration::random(rng), 2 * targets.contention().saturating_sub(2).min(6));
+    std::iter::once(first).chain((0..swaps).map(|_| Exploration::Swaps { seed: rng.u64(..) })).collect()
 }

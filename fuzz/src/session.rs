@@ -143,7 +143,7 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
         for side in replayers.iter().enumerate() {
             let end = Instant::now() + SMOKE_TIME.min(plan.time);
             let sample = smoke::first_failure(side, &generator, &mut totals.counts, rng, || Instant::now() < end);
-            sample.map(|sample| sender.send(Work::Failure(sample)));
+            sample.and_then(|sample| sender.send(Work::Failure(sample)).ok());
         }
         let config = config.clone().learned();
         totals.seconds = start.elapsed().as_secs_f64();

@@ -330,6 +330,20 @@ mod tests {
     }
 
     #[test]
+    fn contended_rounds_share_few_sizes_and_large_ones_let_time_pass() {
+        let (mut generator, rng) = (generator(Contract::default()), &mut Rng::with_seed(1));
+        generator.size_classes.capacity = None;
+        let mut rounds = |class| [(); 40].map(|()| generator.stress(class, Duration::from_micros(300), 1, rng));
+        for round in rounds(Class::ContendedStress) {
+            let sizes: foldhash::HashSet<_> = round.sizes().filter(|&size| size > 1).collect();
+            assert!(sizes.len() <= 2 && has_remote_free(&round), "{sizes:?}");
+        }
+        let large = rounds(Class::LargeStress);
+        assert!(large.iter().flat_map(Trace::sizes).all(|size| size > 60_000));
+        assert!(large.iter().filter(|round| round.ops().any(|op| matches!(op, Op::Idle { .. }))).count() > 10);
+    }
+
+    #[test]
     fn rounds_keep_to_the_contract() {
         let (max_size, max_align) = (Some(300), Some(16));
         let contract = Contract { remote_free: false, zero_size: false, max_size, max_align, ..Contract::default() };
