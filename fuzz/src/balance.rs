@@ -183,7 +183,7 @@ mod tests {
     #[test]
     fn a_costly_kind_gets_its_share_and_no_more() {
         let plain = Account(Class::Plain, Cost::Low);
-        assert!((ratio(plain, Account(Class::Cycles, Cost::Low)) - 9.0 / 15.0).abs() < 0.02);
+        assert!((ratio(plain, Account(Class::Cycles, Cost::Low)) - 12.0 / 15.0).abs() < 0.02);
         assert!((ratio(plain, Account(Class::Plain, Cost::MostlyPages)) - 3.0 / 11.0).abs() < 0.02);
     }
 

@@ -94,6 +94,7 @@ pub enum Shape {
     Wave,
     ProduceAndConsume,
     ThreadLives,
+    EveryClass,
     CyclesAtExit,
     ThreadWaves,
     SteadyWaves,

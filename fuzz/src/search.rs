@@ -30,7 +30,7 @@ const SWEEP_TIME: Duration = Duration::from_millis(400);
 /// Rounds follow one another for so long, since a worker is slow until it is in the processor's caches.
 const STRESS_TIME: Duration = Duration::from_millis(30);
 /// Short rounds try more mixes of calls, and long ones keep more blocks live. A round with threads has to start them.
-const ROUND_MICROS: [&[(u32, u64)]; 2] = [&[(200, 150), (52, 400), (4, 3000)], &[(3, 1000), (1, 4000)]];
+const ROUND_MICROS: [&[(u32, u64)]; 2] = [&[(226, 70), (28, 400), (2, 3000)], &[(3, 1000), (1, 4000)]];
 const BURSTS: &[(u32, usize)] = &[(2, 1), (1, 8), (3, 40), (2, 160)];
 
 pub struct Search {

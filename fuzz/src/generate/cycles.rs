@@ -13,6 +13,7 @@ pub const SHAPES: Shapes =
 pub const THREADED_SHAPES: Shapes = &[
     (1, (Shape::ProduceAndConsume, produce_and_consume)),
     (2, (Shape::ThreadLives, thread_lives)),
+    (1, (Shape::EveryClass, every_class)),
     (1, (Shape::CyclesAtExit, calls_at_exit)),
 ];
 
@@ -46,8 +47,12 @@ fn few_calls(state: &mut PhaseState<'_>) {
 fn resize_steps(state: &mut PhaseState<'_>) {
     for round in 0..3 {
         state.requests.shift();
-        // Blocks with a mapping of their own are resized by other code, and random sizes are rarely that large.
-        let size = if round == 0 { (128 << 10) * magnitude(state.rng.f64(), 64) } else { state.requests.size() };
+        // Blocks with pages or a mapping of their own are resized by other code, and random sizes are rarely that large.
+        let size = match round {
+            0 => (32 << 10) + state.rng.u64(1..=96 << 10),
+            1 => (128 << 10) * magnitude(state.rng.f64(), 64),
+            _ => state.requests.size(),
+        };
         let (size, shrinks) = (size.min(8 << 20), state.rng.u8(..3) > 0);
         for step in (3..=size.saturating_sub(1).max(1).ilog2()).rev().take(8).map(|shift| 1 << shift) {
             state.steady_cycle(|state| {
@@ -94,6 +99,25 @@ fn thread_lives(state: &mut PhaseState<'_>) {
         state.steady_cycle(|state| {
             let rest = threads::generations(state, 1, 1);
             state.free_all(rest);
+        });
+    }
+}
+
+/// A thread uses each size class once and exits, so that it shows if one of its caches is left out of the clean-up.
+fn every_class(state: &mut PhaseState<'_>) {
+    const MOST_CLASSES: usize = 32;
+    state.trace.touched_left = u64::MAX;
+    // The leak of a small block would not show beside the work on a large one.
+    for sizes in [4097..=65_536, 257..=4096, 1..=256] {
+        let mut edges: Vec<_> = state.generator.size_classes.edges.iter().filter(|it| sizes.contains(*it)).collect();
+        state.rng.shuffle(&mut edges);
+        state.steady_cycle(|state| {
+            state.trace.spawn();
+            for &size in edges.into_iter().take(MOST_CLASSES) {
+                state.trace.create(Op::malloc(0, size)).into_iter().for_each(|live| state.trace.free(live));
+            }
+            state.trace.exit_after(None);
+            state.trace.switch_thread(0);
         });
     }
 }

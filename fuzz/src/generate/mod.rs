@@ -314,6 +314,14 @@ mod tests {
     }
 
     #[test]
+    fn a_thread_of_a_steady_cycle_can_use_the_classes_at_their_edges() {
+        assert!(is_ever_generated(|Trace { events, .. }, index| {
+            let life: Vec<_> = events[index - 1..].iter().take(6).map(|event| event.op).collect();
+            matches!(life[..], [Op::Snapshot, Op::Attach, block, _, Op::Detach, Op::Snapshot] if block.size() == Some(1032))
+        }));
+    }
+
+    #[test]
     fn the_last_round_of_destructors_is_reached_and_no_thread_starts_after_it() {
         let is_last_round = |trace: &Trace, index: usize| trace.events[index].op == Op::Destructor { round: 4 };
         assert!(is_ever_generated(is_last_round));
