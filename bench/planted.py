@@ -8,7 +8,8 @@
     bench/planted.py --witnesses all
 
 A name is a defect, an allocator, or one of `races`, `real`, `held_out`, `all` and `sound`. Only `held_out` and `all`
-include what is set aside. planted/defects.toml has the planted defects, and bugs/ the real ones.
+include what is set aside. planted/defects.toml has the planted defects, and bugs/ the real ones. The harness needs
+clang with libFuzzer, which is libclang-rt-dev on Debian.
 """
 
 import argparse
@@ -19,6 +20,7 @@ import signal
 import statistics
 import subprocess
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,38 +57,47 @@ def passes(args: argparse.Namespace, trace: str | Path, manifest: Path) -> bool:
     return bool(replay["status"] == "PASS" or replay["status"] == "INCOMPLETE" and "preempt" in replay["reason"])
 
 
-def fuzz(args: argparse.Namespace, manifest: Path, out: Path, seed: int, stops: bool) -> dict[str, Any]:
+def fuzz(args: argparse.Namespace, manifest: Path, out: Path, seed: int, is_enough: Callable[[Path], bool]) -> dict[str, Any]:
+    """Stops at the first finding for whose trace `is_enough` holds. A finding is saved before it is reduced, and after."""
     shutil.rmtree(out, ignore_errors=True)
     command = [args.lab, "fuzz", "-a", manifest, "-o", out, "--json", f"--time={args.seconds}s", f"--seed={seed}", "--jobs=1"]
-    command += ["--max-findings=1"] * stops + [f"--without={name}" for name in args.without]
+    command += [f"--without={name}" for name in args.without]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as search:
-        is_stopping = not stops
+        seen: set[tuple[Path, float]] = set()
+        # The folders of findings move once the search is over.
+        watched_until = time.monotonic() + args.seconds
         while True:
             try:
                 return parsed(*search.communicate(timeout=0.2))
             except subprocess.TimeoutExpired:
-                # A finding is saved before it is reduced, so this spares the reduction.
-                if not is_stopping and any(out.glob("findings/*/trace.txt")):
+                saved = out.glob("findings/*/trace.txt") if time.monotonic() < watched_until else []
+                new = {(trace, trace.stat().st_mtime) for trace in saved} - seen
+                seen |= new
+                if any(is_enough(trace) for trace, _ in new):
                     search.send_signal(signal.SIGINT)
-                    is_stopping = True
+                    watched_until = 0
 
 
-def run_lab(args: argparse.Namespace, builds: Builds, case: Case, seed: int, stops: bool) -> Run:
+def run_lab(args: argparse.Namespace, builds: Builds, case: Case, seed: int) -> Run:
     faulty, sound = builds.manifests(case)
-    result = fuzz(args, faulty, args.folder / "out" / f"{case.name}-{seed}", seed, stops)
+
+    def is_due_to_defect(trace: Path) -> bool:
+        has_kind = not case.kinds or trace.parent.name.split("-")[0] in case.kinds
+        return has_kind and (case.is_sound or passes(args, trace, sound))
+
+    result = fuzz(args, faulty, args.folder / "out" / f"{case.name}-{seed}", seed, lambda it: args.first and is_due_to_defect(it))
     if result["status"] == "BLOCKED":
         raise SystemExit(f"{case.name}: {result['reason']}")
     run = Run(traces=result["traces"])
     for finding in sorted(result["findings"], key=lambda finding: finding["found_after"]):
-        if (not case.kinds or finding["kind"] in case.kinds) and (case.is_sound or passes(args, finding["trace"], sound)):
+        if is_due_to_defect(Path(finding["trace"])):
             # The proof of a leak can end after the search has.
             if run.seconds is None and finding["found_after"] <= args.seconds:
                 run.seconds, run.found_by = finding["found_after"], finding.get("found_by", [])
             run.signatures.append(finding["signature"])
         else:
             run.others.append(finding["signature"])
-    has_stopped_at_another_bug = stops and run.others and not run.signatures
-    return run_lab(args, builds, case, seed, False) if has_stopped_at_another_bug else run
+    return run
 
 
 def run_peer(args: argparse.Namespace, builds: Builds, case: Case, seed: int, tool: str) -> Run:
@@ -110,7 +121,7 @@ def run_or_recall(args: argparse.Namespace, builds: Builds, case: Case, seed: in
     kept = args.results and args.results / ("-".join([tool, case.name, str(seed), f"{args.seconds}s", *settings]) + ".json")
     if kept and kept.exists():
         return Run(**json.loads(kept.read_text()))
-    run = run_lab(args, builds, case, seed, args.first) if tool == "lab" else run_peer(args, builds, case, seed, tool)
+    run = run_lab(args, builds, case, seed) if tool == "lab" else run_peer(args, builds, case, seed, tool)
     if kept:
         write(kept, json.dumps(asdict(run)))
     return run
@@ -204,7 +215,7 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=1)
     parser.add_argument("--seconds", type=int, default=30)
     parser.add_argument("--cores", type=int, default=2, help="every tool gets the same ones; the lab runs one job")
-    parser.add_argument("--first", action="store_true", help="stop each search at its first finding, and do not reduce that")
+    parser.add_argument("--first", action="store_true", help="stop each search once it has found the defect, and reduce nothing")
     parser.add_argument("--without", nargs="+", default=[], metavar="METHOD", help="kinds of trace or ways to preempt to leave out")
     parser.add_argument("--ablation", action="store_true", help="leave out each of those in turn, and print what is then missed")
     parser.add_argument("--witnesses", action="store_true", help="check that each defect can be reached, and search for none")
