@@ -193,6 +193,15 @@ fn a_search_reaches_each_part_of_an_allocators_life() {
 }
 
 #[test]
+fn a_search_overflows_narrow_counts_sizes_and_offsets() {
+    for defect in ["counts_in_16_bits", "heap_offsets", "cuts_sizes", "thread_table"] {
+        let lab = lab_with(defect, &format!("threads = {}\nreclaims = false", defect == "thread_table"), "");
+        let finding = search(&lab);
+        assert_eq!([defect, ""].map(|defect| lab.reproduce(&finding["reproducer"], defect)), [1, 0], "{finding:#}");
+    }
+}
+
+#[test]
 fn a_search_finds_a_record_that_leaks_with_each_heap() {
     let lab = lab_with("leaks_heaps", &format!("threads = false\n{HEAPS}"), "");
     let finding = search(&lab);

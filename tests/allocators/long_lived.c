@@ -23,7 +23,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_key_t key;
 static struct header *free_lists[CLASSES], *retained;
 static struct record *spare[SPARE_RECORDS];
-static size_t spare_count, running, mapped, requests, purges, chunk_left;
+static size_t spare_count, running, mapped, requests, purges, chunk_left, live_small;
 static long retained_since;
 static char *chunk;
 static const char *defect = "";
@@ -131,6 +131,8 @@ void *life_malloc(size_t size) {
     enter();
     int is_refused = (++requests % 50 == 0 && has("null_now_and_then")) || (has("bounded") && mapped + size > 1 << 20);
     struct header *header = is_refused ? NULL : size <= SMALL ? take_small(size) : take_large(size);
+    if (header && size <= SMALL && ++live_small > UINT16_MAX && has("counts_in_16_bits"))
+        abort();
     pthread_mutex_unlock(&lock);
     return header ? header->size = size, header + 1 : NULL;
 }
@@ -141,6 +143,7 @@ void life_free(void *block) {
     if (!block || (has("quarantine") && header->size <= SMALL))
         return;
     enter();
+    live_small -= header->size <= SMALL;
     if (header->size > SMALL) {
         retained_since = retained ? retained_since : millis();
         header->next = retained, retained = header;

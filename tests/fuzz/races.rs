@@ -27,7 +27,7 @@ fn a_race_in_a_long_round_with_many_preemptions_is_reduced_to_a_few_calls() {
         void it_free(void *block) { calls++; free(block); }",
     );
     lab.write("it.toml", "sources = ['it.c']\nprefix = 'it_'\n[contract]\nreclaims = false\nfork = false");
-    let others = "plain,long,threads,brief_threads,controlled,brief_controlled,contention,lifetimes,crowds,large_blocks,\
+    let others = "plain,long,threads,controlled,brief_controlled,contention,lifetimes,crowds,large_blocks,\
         large_heaps,aged,brief_aged,aged_threads,plain_long";
     let finding = &fuzz(&lab, &format!("-a it.toml --max-findings 1 --without {others},{STRESS}"))["findings"][0];
     assert_eq!(finding["found_by"][0], "controlled_stress", "{finding}");

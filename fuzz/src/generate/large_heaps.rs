@@ -1,4 +1,4 @@
-//! Blocks and heaps past 4 GiB, where sizes and offsets no longer fit in 32 bits, and heaps that are freed and left idle.
+//! Blocks past 4 GiB, where sizes and offsets no longer fit in 32 bits, and heaps that are freed and left idle.
 
 use lma_replayer::{Options, release};
 use lmatrace::Op;
@@ -6,7 +6,7 @@ use lmatrace::Op;
 use super::{PhaseState, Shapes, magnitude, weighted};
 use crate::method::Shape;
 
-pub const SHAPES: Shapes = &[(5, (Shape::HugeBlocks, huge_blocks)), (1, (Shape::HugeHeap, huge_heap))];
+pub const SHAPES: Shapes = &[(1, (Shape::HugeBlocks, huge_blocks))];
 pub const RELEASE_SHAPES: Shapes = &[(1, (Shape::FreeAndWait, free_and_wait))];
 const GIB: u64 = 1 << 30;
 /// The most that a trace touches to see it given back.
@@ -48,30 +48,6 @@ fn huge_blocks(state: &mut PhaseState<'_>) {
         }
         if state.rng.bool() { state.trace.free(live) } else { state.trace.pool.push(live) }
     }
-}
-
-/// Large blocks take the heap past 4 GiB, and then ordinary ones are made and freed at its far end.
-fn huge_heap(state: &mut PhaseState<'_>) {
-    const LEAST_BYTES: u64 = 1 << 20;
-    let most = state.generator.contract.max_size.unwrap_or(GIB).min(GIB);
-    if most < LEAST_BYTES {
-        return;
-    }
-    state.trace.touched_left = u64::MAX;
-    let size = state.requests.near(LEAST_BYTES << state.rng.u32(..=10)).min(most);
-    let mut objects = state.create_many(state.count.min(4));
-    let total = 4 * GIB + (GIB >> state.rng.u32(..5));
-    objects.extend((0..total.div_ceil(size)).filter_map(|_| state.trace.create(Op::malloc(0, size))));
-    state.trace.touched_left = 16 << 20;
-    let mut ordinary = state.create_many(state.count.min(200));
-    (0..state.count.min(400)).for_each(|_| state.churn_once(&mut ordinary, 100, state.reallocs()));
-    objects.append(&mut ordinary);
-    state.arrange(&mut objects);
-    let kept = objects.split_off(objects.len() / 2);
-    state.free_all(objects);
-    state.trace.touched_left = u64::MAX;
-    state.trace.pool.extend(kept);
-    (0..4).for_each(|_| state.trace.keep(Op::malloc(0, size)));
 }
 
 /// Touches far more than an allocator may keep, frees it, and ends with the `idle` that has a replay wait for it to go back.

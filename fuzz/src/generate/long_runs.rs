@@ -3,7 +3,7 @@
 use super::{PhaseState, Shapes, magnitude, weighted};
 use crate::method::Shape;
 
-pub const SHAPES: Shapes = &[(4, (Shape::LongLife, long_life)), (1, (Shape::TallWave, tall_wave))];
+pub const SHAPES: Shapes = &[(2, (Shape::LongLife, long_life)), (1, (Shape::TallWave, tall_wave))];
 /// More calls than a 16-bit counter holds.
 const CALLS: usize = 70_000;
 
@@ -23,8 +23,10 @@ fn long_life(state: &mut PhaseState<'_>) {
     state.trace.pool.extend(objects);
 }
 
+/// So many small blocks are live at once.
 fn tall_wave(state: &mut PhaseState<'_>) {
     state.requests.keep_below(64);
+    state.rng.bool().then(|| state.requests.keep_to_one_size());
     state.trace.touched_left = u64::MAX;
     let objects = state.create_many(CALLS);
     state.free_all(objects);
