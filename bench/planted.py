@@ -90,7 +90,9 @@ def run_lab(args: argparse.Namespace, builds: Builds, case: Case, seed: int) -> 
         raise SystemExit(f"{case.name}: {result['reason']}")
     run = Run(traces=result["traces"])
     for finding in sorted(result["findings"], key=lambda finding: finding["found_after"]):
-        if is_due_to_defect(Path(finding["trace"])):
+        trace = Path(finding["trace"])
+        # A search that is stopped early may report another symptom first.
+        if any(map(is_due_to_defect, [trace, *trace.parent.glob("also/*/trace.txt")])):
             # The proof of a leak can end after the search has.
             if run.seconds is None and finding["found_after"] <= args.seconds:
                 run.seconds, run.found_by = finding["found_after"], finding.get("found_by", [])
