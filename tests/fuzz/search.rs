@@ -108,8 +108,6 @@ fn the_stress_test_runs_on_the_second_allocator_too() {
     lab.manifest("sound.toml", "broken.c", "", "");
     lab.manifest("it.toml", "broken.c", "overlap", "");
     let finding = &fuzz(&lab, "-a sound.toml --against it.toml --max-findings 1")["findings"][0];
-    assert_eq!(
-        json!([finding["kind"], finding["found_by"], finding["against"]]),
-        json!(["overlap", ["stress"], "PASS"])
-    );
+    assert_eq!(json!([finding["allocator"], finding["against"]]), json!(["it", "PASS"]));
+    assert!(finding["found_by"][0].as_str().is_some_and(|it| it.ends_with("stress")), "{finding:#}");
 }

@@ -352,6 +352,8 @@ mod tests {
             assert!(round.validate().is_ok() && !has_remote_free(round));
             assert!(round.ops().all(|op| contract.fit(op) == Some(op)));
         }
-        assert!(rounds.iter().filter(|round| round.calls() > 0).count() > 400);
+        // Only these two classes of the six have small blocks as a rule.
+        let plain = rounds.chunks(6).flat_map(|classes| [&classes[0], &classes[2]]);
+        assert!(plain.filter(|round| round.calls() > 0).count() > 150);
     }
 }
