@@ -188,7 +188,7 @@ fn describe(outcome: &Outcome) -> String {
         let (allocator, bytes, trace) = (&cost.allocator, HumanBytes(cost.peak_bytes), cost.trace.display());
         let what = match cost.against_peak_bytes.map(HumanBytes) {
             Some(theirs) => format!("needs {bytes} where the other needs {theirs}"),
-            None => format!("grows by {bytes} under a steady cycle before it levels off"),
+            None => format!("grows by {bytes} under a steady cycle, and levels off or hands that out again"),
         };
         format!("a cost, not a fault: {allocator} {what}: {trace}")
     }));

@@ -125,7 +125,10 @@ fn describe(name: &str, verdict: &Verdict) -> String {
         ));
     }
     if let Some(bytes) = verdict.bounded_growth_bytes {
-        lines.push(format!("a steady cycle grew the heap by {} MiB before it levelled off", bytes >> 20));
+        lines.push(format!(
+            "a steady cycle grew the heap by {} MiB, which is no leak: it levelled off or was handed out again",
+            bytes >> 20
+        ));
     }
     lines.extend(verdict.collector.iter().map(ToString::to_string));
     if !verdict.emulated.is_empty() {

@@ -252,3 +252,25 @@ fn small_aligned_blocks_that_only_rare_large_frees_purge_are_no_leak() {
     assert_eq!(verdict["status"], "PASS", "{verdict:#}");
     assert!(verdict["bounded_growth_bytes"].as_u64() > Some(16 << 20), "{verdict:#}");
 }
+
+#[test]
+fn a_cache_that_is_too_large_to_fill_is_no_leak_and_hides_none() {
+    // With fewer calls, the rule for a thread's records would repeat the cycle until the cache is full.
+    let small: String = (3..12).map(|id| format!("t1 alloc o{id} size=8; t1 free o{id}; ")).collect();
+    let cycles = [
+        ("true", format!("snapshot; t1 attach; {small} t1 alloc o1 size=100000; t1 free o1; t1 detach; t0 snapshot")),
+        ("false", "snapshot; alloc o1 size=100000; free o1; snapshot".into()),
+    ];
+    for (threads, cycle) in cycles {
+        for (defect, status) in [("", "PASS"), ("loses", "FAIL"), ("loses_when_full", "FAIL")] {
+            let lab = Lab::new();
+            let rest = format!("prefix = 'spill_'\ncontract = {{ threads = {threads}, cache_bytes = 33554432 }}");
+            lab.manifest("it.toml", "spilling.c", defect, &rest);
+            lab.trace("it.txt", &format!("{cycle}; alloc o2 size=100; checkpoint; free o2"));
+            let verdict = lab.run("replay it.txt -a it.toml --json").json();
+            assert_eq!(verdict["status"], status, "{defect}: {verdict:#}");
+            assert_eq!(verdict["finding"]["kind"] == "leak", status == "FAIL", "{verdict:#}");
+            assert_eq!(verdict["bounded_growth_bytes"].as_u64() > Some(32 << 20), status == "PASS", "{verdict:#}");
+        }
+    }
+}

@@ -13,7 +13,7 @@ use serde::Serialize;
 pub struct Cost {
     pub allocator: String,
     pub peak_bytes: u64,
-    /// `None` for a steady cycle that grew the heap by `peak_bytes` before it levelled off.
+    /// `None` for a steady cycle that grew the heap by `peak_bytes` without a leak.
     pub against_peak_bytes: Option<u64>,
     pub calls: u64,
     pub trace: PathBuf,

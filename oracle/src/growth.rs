@@ -26,6 +26,8 @@ const PROOF_BLOCKS: u64 = 512;
 /// a thousand. So many blocks of up to this size are made and freed before a proof measures the heap.
 pub const TICKING_BLOCKS: u64 = 8192;
 const TICKING_BYTES: u64 = 64 << 10;
+/// A cache that is limited by its number of entries outgrows a contract's bytes only if they are about this large.
+const LEAST_CACHED_BYTES: u64 = 16 << 10;
 
 /// The size of those blocks for a request among the `cycle`'s events. A small block with a large alignment gets past the
 /// caches as a large one does.
@@ -132,6 +134,15 @@ impl Cycle {
         pairs.sort_by_key(|&(thread, size, _)| (thread, std::cmp::Reverse(size)));
         pairs.dedup_by_key(|pair| pair.0);
         pairs.into_iter().map(|pair| pair.2).collect()
+    }
+
+    /// The sizes with which to ask for what its large blocks have left in caches, the largest first. Splitting leaves
+    /// pieces of sizes that the cycle never asks for.
+    pub fn cached_sizes(&self) -> impl Iterator<Item = u64> + use<> {
+        let ops = || self.events.iter().map(|checked| checked.event.op);
+        let bytes = ticking_bytes(ops());
+        let largest = ops().filter_map(|op| bytes(op).and(op.size())).max().map(|size| size.max(LEAST_CACHED_BYTES));
+        std::iter::successors(largest, |size| Some(size / 6 * 5).filter(|&size| size >= LEAST_CACHED_BYTES))
     }
 
     /// Whether nothing is live between its rounds.

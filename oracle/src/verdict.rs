@@ -57,7 +57,7 @@ pub struct Verdict {
     pub finding: Option<Finding>,
     /// The last of what the candidate printed, if anything.
     pub output: Option<String>,
-    /// How far a steady cycle grew the heap before it levelled off, if that was more than the contract's caches.
+    /// How far a steady cycle grew the heap without a leak, if that was more than the contract's caches.
     pub bounded_growth_bytes: Option<u64>,
     /// The first event that was refused after injected faults had ended, until a run without them has judged it.
     #[serde(skip)]

@@ -140,6 +140,11 @@ impl Compiler {
         (step.action, step.cell, step.size) = (action, cell, size);
     }
 
+    /// No slot from this one on has held an object yet.
+    pub fn unused_slot(&self) -> u32 {
+        self.cells.len() as u32
+    }
+
     /// Where the worker keeps the live object in this slot.
     #[inline]
     pub fn cell_of(&self, slot: u32) -> u32 {

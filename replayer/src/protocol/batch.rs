@@ -34,7 +34,8 @@ pub enum Action {
     Idle,
     Unload,
     /// The lab's own steps in a timed replay. The first sets the size up to which new blocks are filled, the second
-    /// fills a block that far, and the third reports the blocks in the cells from `size` on.
+    /// fills a block that far, and the third reports the blocks in the cells from `size` on. A checked replay takes
+    /// the third to ask how much of one block is resident.
     FillLimit,
     Fill,
     Survey,

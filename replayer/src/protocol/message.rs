@@ -106,6 +106,8 @@ pub struct Tally {
     pub novel_addresses: u64,
     /// How much memory the candidate's own map of all those addresses may take.
     pub address_map_bytes: u64,
+    /// In a checked replay: the resident bytes of the blocks that were surveyed, each at that moment.
+    pub surveyed_bytes: u64,
     /// Blocks and heaps that the trace is done with, and that none of the candidate's functions could free.
     pub abandoned: u64,
     /// In a timed replay: how long the threads have spent on their steps, added up.

@@ -1,6 +1,7 @@
 //! One checked replay, from events to a verdict.
 
 mod admission;
+mod caches;
 mod misuse;
 mod pool;
 mod release;

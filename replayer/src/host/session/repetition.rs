@@ -126,7 +126,9 @@ impl Session<'_> {
         };
         let (before, after) = (tidy_size_after(proof.warm_up)?, tidy_size_after(proof.measured)?);
         self.settle(image, false)?.hurry_clocks(false);
-        Ok(growth.judge(proof, before, after))
+        let Some(finding) = growth.judge(proof, before, after) else { return Ok(None) };
+        let is_cached = !self.options.is_quick && self.fills_caches(image, cycle, proof.measured, after - before)?;
+        Ok(Some(finding).filter(|_| !is_cached))
     }
 
     /// Ends early if the blocks get so many new addresses that the model could run out of mappings.

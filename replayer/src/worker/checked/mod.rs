@@ -38,6 +38,7 @@ struct Seen {
     served: AtomicU64,
     refused: AtomicU64,
     sampled: AtomicU64,
+    surveyed_bytes: AtomicU64,
     latest_refusal: AtomicU64,
     /// Faults have fired and ended.
     has_recovered: AtomicBool,
@@ -125,6 +126,7 @@ impl Executor for Checker {
             served: self.seen.served.load(Relaxed),
             refused: self.seen.refused.load(Relaxed),
             sampled: self.seen.sampled.load(Relaxed),
+            surveyed_bytes: self.seen.surveyed_bytes.load(Relaxed),
             latest_refusal: self.seen.latest_refusal.load(Relaxed),
             refused_after_recovery: self.seen.refused_after_recovery.get().copied(),
             unexplained_null: self.seen.unexplained_null.get().copied(),

@@ -9,7 +9,7 @@ use lma_candidate::{Candidate, DefaultHeap, Does, Function, ReallocZero, Request
 use lma_oracle::heap::{Block, Cell, Depth, Novelty};
 use lma_oracle::rules::{self, ADDRESS_SPACE, Answer, ERRNO_BEFORE};
 use lma_oracle::{Finding, Kind, Payload};
-use lma_sys::prefetch;
+use lma_sys::{prefetch, resident_parts};
 use lmatrace::{HeapId, Pattern};
 
 use super::Checker;
@@ -115,7 +115,8 @@ impl<'a> Interpreter<'a> {
                     self.checker.seen.novelty.get_or_init(new).cycle.store(self.detail().event, Relaxed);
                 }
                 Action::Graph => unreachable!("an allocator is never given a collector's trace"),
-                Action::Nothing | Action::FillLimit | Action::Fill | Action::Survey => {}
+                Action::Survey => Block::load(self.cell(step)).iter().for_each(|block| self.survey(block)),
+                Action::Nothing | Action::FillLimit | Action::Fill => {}
             }
             self.index += 1;
         }
@@ -446,6 +447,11 @@ impl<'a> Interpreter<'a> {
             block.touch(self.depth.whole..self.checker.settings.options.whole as usize);
         }
         block.fill(self.depth);
+    }
+
+    fn survey(&self, block: &Block) {
+        let bytes: usize = resident_parts(block.address..block.address + block.usable).map(|part| part.len()).sum();
+        self.checker.seen.surveyed_bytes.fetch_add(bytes as u64, Relaxed);
     }
 
     pub(super) fn check(&self, cell: &Cell) {
