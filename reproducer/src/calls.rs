@@ -93,6 +93,7 @@ impl<'a> Calls<'a> {
     pub fn events(&mut self) -> Vec<(Event, Statements)> {
         let Failure { trace, finding, .. } = self.failure;
         let events = &trace.events[..finding.cycle_end.map_or(trace.events.len(), |end| end as usize)];
+        let is_alone = self.failure.is_ordered() || events.windows(2).all(|pair| pair[0].thread == pair[1].thread);
         let mut written = Vec::new();
         for (index, &event) in events.iter().enumerate().filter(|(_, event)| !event.op.is_process_wide()) {
             let subject =
@@ -125,7 +126,6 @@ impl<'a> Calls<'a> {
             }
             // The fault came when the lab read a live block, which the program would otherwise never do.
             let is_unreadable = finding.kind == Kind::UnusableMemory && finding.assertion.is_none();
-            let is_alone = self.failure.is_ordered() || events.iter().all(|other| other.thread == event.thread);
             if is_unreadable && finding.event == Some(index as u64 + 1) && self.language == Language::C && is_alone {
                 statements.before.insert(0, "EXPECT(is_intact_everywhere())".into());
                 statements.after.push("EXPECT(is_intact_everywhere())".into());
