@@ -129,3 +129,38 @@ proptest! {
         prop_assert!(fails(&best) && best.calls() <= original.calls());
     }
 }
+
+#[test]
+fn a_long_history_that_fails_by_chance_becomes_a_short_one_that_always_does() {
+    let (mut trace, runs, events) = (noise(3, 6000), AtomicU64::new(0), AtomicU64::new(0));
+    trace.header.concurrency = Concurrency::Free;
+    let length = trace.events.len();
+    // Any removal hides it, but a few blocks of one size show it too.
+    let fails = |trace: &Trace| {
+        events.fetch_add(trace.events.len() as u64, Relaxed);
+        let sizes: Vec<_> = trace.sizes().collect();
+        match trace.events.len() == length {
+            true => trace.header.concurrency == Concurrency::Free && runs.fetch_add(1, Relaxed) % 20 == 0,
+            false => sizes.len() >= 3 && sizes.iter().all(|&size| size == sizes[0]),
+        }
+    };
+    assert_eq!(reduce(trace, Rate { failures: 1, runs: 20 }, fails).calls(), 3);
+    assert!(events.into_inner() < 60 * length as u64);
+}
+
+#[test]
+fn periodic_work_on_each_size_in_turn_is_met_at_a_small_size() {
+    let mut trace = Trace::new(Header::new(Origin::Generated));
+    let ops = (1..=6400).flat_map(|object| [Op::malloc(object, 512), Op::free(object)]);
+    trace.events.extend(ops.map(|op| Event::new(0, op)));
+    let fails = |trace: &Trace| {
+        let frees = trace.ops().filter(|op| op.frees()).count() as u64;
+        [(32, 400), (512, 6400)].iter().any(|&(size, due)| frees >= due && trace.sizes().all(|it| it == size))
+    };
+    let test = |trace: &Trace| fails(trace).then(Failure::default);
+    let runs = AtomicU64::new(0);
+    let go_on = |best: &Trace| best.calls() > 6400 && runs.fetch_add(1, Relaxed) < 2000;
+    let mut problem = Problem::new(trace, Failure::default(), ALWAYS, &test, &go_on);
+    minimize(&mut problem);
+    assert!(problem.best().calls() <= 6400 && problem.best().sizes().all(|size| size == 32));
+}

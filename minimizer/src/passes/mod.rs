@@ -35,14 +35,28 @@ const COARSE: [Pass; 7] = [
 const BULK: [Pass; 5] = [remove::objects, remove::events, remove::shapes, threads::merge, merge::halve_and_double];
 /// A pass first gets the time of this many runs to take a tenth off the trace, so that none keeps a better one waiting.
 const FIRST_PATIENCE: u64 = 48;
+/// A flaky trace with more calls than this is sampled first, for the time of so many removals.
+const LONG_CALLS: u64 = 5000;
+const FLAKY_PATIENCE: u64 = 3;
 const MOST_FRUITLESS_RESTARTS: u32 = 3;
 
 /// Reduces until no pass helps, or the problem is told to stop.
 pub fn minimize(problem: &mut Problem<'_>) {
     let mut resampler = Resampler::new(problem);
-    descend(problem, |problem| resampler.shorten(problem));
+    // A long history can fail by chance though the bug is no race. Each removal then takes many slow runs, while a sample
+    // has a fixed order and takes one.
+    if problem.is_flaky() && problem.best().calls() > LONG_CALLS {
+        problem.with_patience(FLAKY_PATIENCE, |problem| resampler.shorten(problem));
+        problem.reassess();
+    }
+    descend(problem, |problem| {
+        if !problem.is_flaky() {
+            resampler.shorten(problem);
+        }
+    });
     let mut fruitless = 0;
     while fruitless < MOST_FRUITLESS_RESTARTS
+        && !problem.is_flaky()
         && let Some(is_simpler) = resampler.restart(problem, |other| descend(other, |_| ()))
     {
         fruitless = if is_simpler { 0 } else { fruitless + 1 };
@@ -71,7 +85,12 @@ fn descend(problem: &mut Problem<'_>, mut resample: impl FnMut(&mut Problem<'_>)
         SHORTCUTS.iter().for_each(|pass| pass(problem));
         let mut is_cut_short = problem.with_patience(patience, &mut resample);
         for pass in COARSE.iter().chain(&BULK).chain(&fine) {
+            let events = problem.best().events.len();
             is_cut_short |= problem.with_patience(patience, pass);
+            // In a long history that resists removal, a sample is the likelier to fail and much the quicker to run.
+            if problem.best().calls() > LONG_CALLS && 4 * problem.best().events.len() > 3 * events {
+                problem.with_patience(patience, &mut resample);
+            }
         }
         for last_resort in last_resorts {
             if problem.cost() == before && !is_cut_short {

@@ -1,7 +1,7 @@
 //! Looks for the failure in short traces that are drawn at random from a long one.
 //!
 //! Removal stalls where each call shifts the addresses or the counts that the failure depends on. A few of the same
-//! objects, perhaps with larger sizes and with more calls after them, often fail in the same way by themselves.
+//! objects, perhaps with other sizes and with more calls after them, often fail in the same way by themselves.
 
 use fastrand::Rng;
 use foldhash::HashMap;
@@ -22,7 +22,8 @@ const CALLS_FOR_THREADS: u64 = 100;
 const MOST_THREADS: usize = 24;
 /// So many of the events that have no object, such as faults and exits, go into a sample.
 const MOST_OTHERS: usize = 32;
-/// For each call of the best trace, and in all: how many samples may pass in a row before no more are drawn.
+/// For each call of the best trace, and in all: how many samples may pass in a row before no more are drawn. A trace with
+/// more calls gets one for each.
 const SAMPLES_FOR_A_CALL: u64 = 40;
 const MOST_SAMPLES: u64 = 3000;
 /// How many samples run in parallel. It is fixed, so that the result does not depend on the machine.
@@ -93,6 +94,11 @@ impl Source {
             1..=3 if count <= MOST_ENLARGED => {
                 resize(&mut trace, |size| size.max(size.saturating_mul(factor).min(MOST_BYTES)))
             }
+            // Periodic work often takes the size classes in turn, so it gets to a small one in fewer calls.
+            1 | 2 => {
+                let smaller = 8 << rng.u32(..4);
+                resize(&mut trace, |_| smaller)
+            }
             _ => {}
         }
         if rng.u8(..4) > 0 {
@@ -150,7 +156,7 @@ impl Resampler {
     fn applies_to(problem: &Problem<'_>) -> bool {
         let trace = problem.best();
         let is_plain = trace.ops().all(|op| op != Op::Snapshot && !op.is_scheduling());
-        is_plain && trace.header.profile == Profile::Manual && trace.calls() > FEW_CALLS && !problem.is_flaky()
+        is_plain && trace.header.profile == Profile::Manual && trace.calls() > FEW_CALLS
     }
 
     /// Goes on from each failing sample that is shorter than the best trace.
@@ -174,7 +180,8 @@ impl Resampler {
         if 2 * calls <= self.calls {
             (self.calls, self.passed_in_a_row) = (calls, 0);
         }
-        let is_hopeful = |passed| passed < (calls * SAMPLES_FOR_A_CALL).min(MOST_SAMPLES) && !problem.is_over();
+        let is_hopeful =
+            |passed| passed < (calls * SAMPLES_FOR_A_CALL).min(MOST_SAMPLES.max(calls)) && !problem.is_over();
         let best = (is_hopeful(self.passed_in_a_row) && Self::applies_to(problem)).then(|| Source::of(problem))?;
         let sources: Vec<_> = self.original.iter().chain([&best]).filter(|source| !source.lives.is_empty()).collect();
         let attempt = |seed| {
