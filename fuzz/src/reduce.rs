@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use lma_minimizer::Rate;
@@ -10,11 +11,18 @@ use lmatrace::Trace;
 
 use crate::cause::is_damage;
 use crate::confirm::{LIGHT_BYTES, Reduced, SEARCH_MEMORY, confirm, is_racy, serial};
-use crate::shrink::shrink;
+use crate::shrink::{Goal, shrink};
 use crate::unroll::with_idle_time;
 
 /// A leak can make an allocator ever slower, and its proof must not hold up the other findings.
 const PROOF_TIME: Duration = Duration::from_secs(45);
+
+/// A trace with more events than this shows little of its cause.
+const LONG_EVENTS: usize = 2000;
+
+pub fn is_long(trace: &Trace) -> bool {
+    trace.events.len() > LONG_EVENTS
+}
 
 /// Gives `None` if the trace does not fail. `go_on` sees the best trace so far, and can end the reduction.
 pub fn reduce(replayer: &Replayer, trace: &Trace, go_on: &(dyn Fn(&Trace) -> bool + Sync)) -> Option<Reduced> {
@@ -64,7 +72,7 @@ pub fn prove_leak(
         options.memory = Options::default().memory;
     }
     let shrunk = match growth_of(trace, Options { whole: LIGHT_BYTES, is_quick: true, ..options.clone() }) {
-        Some(Growth::Leak(suspected)) => Some(shrink(&suspected, replayer, go_on)),
+        Some(Growth::Leak(suspected)) => Some(shrink(&suspected, Goal::SameSignature, replayer, go_on)),
         _ => None,
     };
     // The reduction may have slid from a leak to a cache, so the whole trace is tried too.
@@ -78,9 +86,40 @@ pub fn prove_leak(
     bounded
 }
 
+pub struct Reduction {
+    /// With the signature that it had.
+    pub reduced: Reduced,
+    /// A shorter failure with another signature.
+    pub changed: Option<Reduced>,
+    pub is_cut_short: bool,
+}
+
 impl Reduced {
-    pub(crate) fn reduce(self, replayer: &Replayer, go_on: &(dyn Fn(&Trace) -> bool + Sync)) -> Self {
-        let best = shrink(&self, replayer, go_on);
+    /// A trace that `may_change` its signature does so if it is still long after a quarter of the time.
+    pub(crate) fn reduce_within(
+        self,
+        time: Duration,
+        replayer: &Replayer,
+        may_change: &(dyn Fn(&Trace) -> bool + Sync),
+        go_on: &(dyn Fn() -> bool + Sync),
+    ) -> Reduction {
+        let (start, is_cut_short) = (Instant::now(), AtomicBool::new(false));
+        let is_in_time = || start.elapsed() < time && go_on();
+        let is_stalled = |trace: &Trace| is_long(trace) && may_change(trace);
+        let reduced = self.reduce(replayer, &|best| {
+            let must_end = !is_in_time() || start.elapsed() > time / 4 && is_stalled(best);
+            !is_cut_short.fetch_or(must_end, Relaxed) && !must_end
+        });
+        match is_stalled(&reduced.trace).then(|| reduced.with_any_damage(replayer, &is_in_time)).flatten() {
+            Some(same) if same.finding.signature == reduced.finding.signature => {
+                Reduction { reduced: same, changed: None, is_cut_short: true }
+            }
+            changed => Reduction { reduced, changed, is_cut_short: is_cut_short.into_inner() },
+        }
+    }
+
+    fn reduce(self, replayer: &Replayer, go_on: &(dyn Fn(&Trace) -> bool + Sync)) -> Self {
+        let best = shrink(&self, Goal::SameSignature, replayer, go_on);
         // Contents depend on ids, so even renumbering needs confirming.
         let mut renumbered = best.clone();
         renumbered.renumber();
@@ -92,5 +131,13 @@ impl Reduced {
             .take_while(|&choice| choice != (&self.trace, &self.ignored))
             .find_map(|(trace, ignored)| confirm(replayer, trace, ignored, is_same))
             .unwrap_or(self.clone())
+    }
+
+    /// In a long history, most edits change how the damage to the heap shows. This takes any way, until the trace is no
+    /// longer long. The result may thus have another signature, and even another cause.
+    fn with_any_damage(&self, replayer: &Replayer, go_on: &(dyn Fn() -> bool + Sync)) -> Option<Self> {
+        let best = shrink(self, Goal::AnyDamage, replayer, &|best| is_long(best) && go_on());
+        let best = Some(best).filter(|best| best.events.len() < self.trace.events.len())?;
+        confirm(replayer, &best, &self.ignored, |finding| Goal::AnyDamage.is_met(&self.finding, finding))
     }
 }

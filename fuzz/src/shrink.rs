@@ -11,6 +11,7 @@ use lma_replayer::{Exploration, Finding, Kind, Observed, Options, Replayer};
 use lmatrace::{Concurrency, Header, Op, Trace};
 use rayon::prelude::*;
 
+use crate::cause::is_damage;
 use crate::confirm::{LIGHT_BYTES, Reduced, is_racy, serial};
 use crate::generate::contention::{Contention, Features, large_size};
 use crate::layouts::Layouts;
@@ -40,8 +41,24 @@ type GoOn<'a> = &'a (dyn Fn(&Trace) -> bool + Sync);
 
 const ALWAYS: Rate = Rate { failures: 1, runs: 1 };
 
+/// What an attempt must show.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Goal {
+    SameSignature,
+    AnyDamage,
+}
+
+impl Goal {
+    pub fn is_met(self, original: &Finding, finding: &Finding) -> bool {
+        // Each run of a hang would take the whole timeout to confirm.
+        let is_other_damage = is_damage(finding.kind) && finding.kind != Kind::Hang;
+        finding.signature == original.signature || self == Self::AnyDamage && is_other_damage
+    }
+}
+
 struct Shrinker<'a> {
     found: &'a Reduced,
+    goal: Goal,
     replayer: &'a Replayer,
     go_on: GoOn<'a>,
     options: Options,
@@ -49,11 +66,11 @@ struct Shrinker<'a> {
 }
 
 /// The result is not confirmed. `go_on` sees the best trace so far, and can end the reduction.
-pub fn shrink(found: &Reduced, replayer: &Replayer, go_on: GoOn<'_>) -> Trace {
+pub fn shrink(found: &Reduced, goal: Goal, replayer: &Replayer, go_on: GoOn<'_>) -> Trace {
     if !go_on(&found.trace) {
         return found.trace.clone();
     }
-    let shrinker = Shrinker::new(found, replayer, go_on);
+    let shrinker = Shrinker::new(found, goal, replayer, go_on);
     // Removals are slow while each needs many runs. A stored schedule may count points and events, which any edit shifts.
     let repeatable = match is_preempted(&found.trace) {
         true => shrinker.scheduled(&found.trace, None).map(|scheduled| shrinker.narrowed(scheduled)),
@@ -79,9 +96,9 @@ pub fn shrink(found: &Reduced, replayer: &Replayer, go_on: GoOn<'_>) -> Trace {
 }
 
 impl<'a> Shrinker<'a> {
-    fn new(found: &'a Reduced, replayer: &'a Replayer, go_on: GoOn<'a>) -> Self {
+    fn new(found: &'a Reduced, goal: Goal, replayer: &'a Replayer, go_on: GoOn<'a>) -> Self {
         let options = replayer.options().ignoring(&found.ignored);
-        let mut this = Self { found, replayer, go_on, options, passes_in_a_row: AtomicUsize::new(0) };
+        let mut this = Self { found, goal, replayer, go_on, options, passes_in_a_row: AtomicUsize::new(0) };
         // Hangs and leaks are judged on little evidence here, which is quick and can mislead. The result is confirmed in full.
         this.options.is_quick = matches!(found.finding.kind, Kind::Hang | Kind::Leak | Kind::MemoryKept);
         // Light checks are several times as fast. They are too coarse to follow damage to contents as blocks shrink.
@@ -140,9 +157,10 @@ impl<'a> Shrinker<'a> {
     }
 
     fn failing(&self, replayer: &Replayer, trace: &Trace, options: &Options) -> Option<Observed> {
-        // Edits often make a race hang.
-        let is_quick = options.is_quick || trace.header.concurrency == Concurrency::Controlled;
-        let is_same = |finding: &Finding| finding.signature == self.found.finding.signature;
+        // Edits often make a race hang, and so they do with a damaged heap.
+        let may_hang = trace.header.concurrency == Concurrency::Controlled || self.goal == Goal::AnyDamage;
+        let is_quick = options.is_quick || may_hang;
+        let is_same = |finding: &Finding| self.goal.is_met(&self.found.finding, finding);
         let run = replayer.observe(trace, &Options { is_quick, ..options.clone() });
         run.ok().filter(|run| run.verdict.finding.as_ref().is_some_and(is_same))
     }

@@ -11,15 +11,15 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use foldhash::HashMap;
 use lma_corpus::{Category, Corpus};
-use lma_minimizer::race::complexity;
+use lma_minimizer::race::{complexity, is_preempted};
 use lma_replayer::{Finding, Kind, Options, Replayer, Signature};
 use lmatrace::Trace;
 use serde::Serialize;
 
-use crate::cause::Cause;
+use crate::cause::{Cause, is_damage};
 use crate::confirm::{confirm, is_racy};
 use crate::costs::Costs;
-use crate::reduce::{Growth, prove_leak};
+use crate::reduce::{Growth, Reduction, is_long, prove_leak};
 use crate::report::{folder_for, save_in, unused};
 use crate::shrink::is_short_enough;
 use crate::unroll::with_idle_time;
@@ -349,16 +349,52 @@ impl<'a> Triage<'a> {
         budget: Duration,
         go_on: &(dyn Fn() -> bool + Sync),
     ) -> anyhow::Result<Option<&Reported>> {
-        let (known, deadline) = (&mut self.known[index], Instant::now() + budget);
-        let (replayer, before) = (&self.replayers[known.side], complexity(&confirmed.trace));
-        let is_in_time = || Instant::now() < deadline && go_on();
-        let is_cut_short = AtomicBool::new(false);
-        let reduced = confirmed.reduce(replayer, &|_| !is_cut_short.fetch_or(!is_in_time(), Relaxed) && is_in_time());
-        let is_cut_short = is_cut_short.into_inner();
-        let is_interrupted = is_cut_short && Instant::now() < deadline && self.has_new_signature.load(Relaxed);
+        let (known, start) = (&self.known[index], Instant::now());
+        let (side, before) = (known.side, complexity(&confirmed.trace));
+        let is_short_damage =
+            |it: &Known| it.side == side && is_damage(it.reported.kind) && !is_long(&it.reduced.trace);
+        // Once a short failure is known, a change of signature would mostly lead to that one.
+        let is_first_damage = is_damage(known.reported.kind) && !self.known.iter().any(is_short_damage);
+        // The search for a race's schedule gains nothing until it succeeds, so it gets one whole reduction.
+        let may_change = |it: &Trace| is_first_damage && (known.reductions > 0 || !is_racy(it) && !is_preempted(it));
+        let Reduction { reduced, changed, is_cut_short } =
+            confirmed.reduce_within(budget, &self.replayers[side], &may_change, go_on);
+        let is_interrupted = is_cut_short && start.elapsed() < budget && self.has_new_signature.load(Relaxed);
         tracing::debug!(signature = %reduced.finding.signature, calls = reduced.trace.calls(), is_cut_short, "reduced");
         let can_go_on = is_interrupted || is_cut_short && complexity(&reduced.trace) < before;
-        self.unfinished = can_go_on.then(|| Sample::of(known.side, &reduced));
+        self.unfinished = can_go_on.then(|| Sample::of(side, &reduced));
+        let is_new = self.keep(index, reduced, is_cut_short, is_interrupted)?;
+        if let Some(changed) = changed {
+            self.take_changed(index, changed)?;
+        }
+        Ok(is_new.then_some(&self.known[index].reported))
+    }
+
+    /// Takes what the failure at `index` has become under another signature. Whether it has the same cause is judged as
+    /// for any other two.
+    fn take_changed(&mut self, index: usize, changed: Reduced) -> anyhow::Result<()> {
+        let Known { side, reported, .. } = &self.known[index];
+        let sample = Sample { found_by: reported.found_by.clone(), ..Sample::of(*side, &changed) };
+        tracing::debug!(signature = %sample.signature, calls = sample.trace.calls(), "changed");
+        match self.position(sample.side, &sample.signature) {
+            None => self.add(&sample, changed, self.start.elapsed()),
+            Some(other) if self.known[other].reported.signature == sample.signature => {
+                self.unfinished = Some(sample);
+                self.keep(other, changed, true, false).map(drop)
+            }
+            Some(_) => Ok(()),
+        }
+    }
+
+    /// Stores the result of a reduction if it is the best so far. Says whether it is the first of a new cause.
+    fn keep(
+        &mut self,
+        index: usize,
+        reduced: Reduced,
+        is_cut_short: bool,
+        is_interrupted: bool,
+    ) -> anyhow::Result<bool> {
+        let known = &mut self.known[index];
         let is_first = known.reductions == 0 && !is_interrupted;
         known.reductions += u32::from(!is_interrupted);
         let rank = |it: &Reduced| (it.is_flaky(), complexity(&it.trace));
@@ -367,15 +403,14 @@ impl<'a> Triage<'a> {
             (known.reduced, known.is_cut_short, known.cause) = (reduced, is_cut_short, None);
         }
         if known.reductions == 0 || !is_better {
-            return Ok(None);
+            return Ok(false);
         }
         self.save(index)?;
         self.known[index].explanations.clear();
         self.known.iter_mut().for_each(|known| _ = known.explanations.remove(&index));
         self.group();
         let has_same_cause = |known: &&Known| known.leader == self.known[index].leader;
-        Ok(Some(&self.known[index].reported)
-            .filter(|_| is_first && self.known.iter().filter(has_same_cause).count() == 1))
+        Ok(is_first && self.known.iter().filter(has_same_cause).count() == 1)
     }
 
     fn save(&mut self, index: usize) -> anyhow::Result<()> {

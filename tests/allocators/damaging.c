@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { HEADER = 16, LISTED = 64, LARGE = 500000 };
+enum { HEADER = 16, LISTED = 64, LARGE = 500000, OLD = 2500 };
 
 static _Alignas(16) char pool[1 << 28], *top = pool, *listed;
 
@@ -11,7 +11,12 @@ static size_t *size_of(char *block) { return (size_t *)(block - HEADER); }
 
 void *it_malloc(size_t size)
 {
+    static unsigned requests, reuses;
     char *block = listed;
+    requests++, reuses += size == LISTED && block;
+    /* An old heap trips over the block that a young one hands out twice. */
+    if (has("trips_when_old") && requests > OLD && size == LISTED && reuses > 1)
+        __builtin_trap();
     if (size == LISTED && block)
         return listed = has("stays_listed") ? block : NULL, block;
     if (size > sizeof pool || size + 3 * HEADER > (size_t)(pool + sizeof pool - top))

@@ -80,3 +80,18 @@ fn the_symptoms_of_one_bug_are_one_finding_and_a_second_bug_is_another() {
         [3, 2]
     );
 }
+
+#[test]
+fn damage_that_stays_long_with_its_own_signature_is_reported_with_one_that_is_short() {
+    let lab = Lab::new();
+    let history: String = (4..3000).map(|object| format!("alloc o{object} size=1; ")).collect();
+    let trace = format!("{history}alloc o1 size=64; free o1; alloc o2 size=64; alloc o3 size=64");
+    let groups = grouped(&lab, "stays_listed+trips_when_old", &[&trace]);
+    assert_eq!(groups, [["crash:SIGILL:it_malloc", "overlap"]]);
+    let folder = lab.path("lma-out/findings").read_dir().unwrap().next().unwrap().unwrap().path();
+    let calls = |folder: &std::path::Path| {
+        std::fs::read_to_string(folder.join("trace.txt")).unwrap().lines().filter(|it| it.contains("size=")).count()
+    };
+    assert!(calls(&folder) < 100);
+    assert!(calls(&folder.join("also").read_dir().unwrap().next().unwrap().unwrap().path()) > 2500);
+}

@@ -62,10 +62,12 @@ impl Cause {
         // The block is damaged without the call that is refused, too, so that call only brings it to light.
         let is_probe = failure.finding.kind == Kind::FailedReallocDamagedBlock && symptoms.len() > 1;
         let may_need = |it: &Ingredient| !is_probe || !matches!(it, Ingredient::HugeSize | Ingredient::Realloc);
+        // It is slow to find out with many blocks, and says nothing until the sizes have been lowered.
+        let is_telling = |it: &Ingredient| is_reduced || *it != Ingredient::SmallSizes;
         Self {
             signature,
             symptoms,
-            needs: ingredients.filter(|it| may_need(it) && experiments.needs(*it)).collect(),
+            needs: ingredients.filter(|it| may_need(it) && is_telling(it) && experiments.needs(*it)).collect(),
             place: None,
             largest_size: trace.sizes().max().filter(|_| is_reduced),
             is_reduced,
@@ -100,8 +102,10 @@ impl Cause {
         }
         let decisive = |cause: &Self| cause.needs.iter().copied().filter(|it| it.is_decisive()).collect::<Vec<_>>();
         // Plain calls that damage the heap are in any long trace, and what else that seems to need only arranges the heap.
-        let is_long = !other.is_reduced && theirs.trace.calls() > MANY_CALLS;
-        if is_long && other.damages() && self.symptoms.len() > 1 && self.needs.is_empty() {
+        let is_long = |cause: &Self, failure: &Reduced| !cause.is_reduced && failure.trace.calls() > MANY_CALLS;
+        let is_plain = self.symptoms.len() > 1 && self.needs.iter().all(|it| *it == Ingredient::SmallSizes);
+        let is_as_vague = is_long(self, failure) && self.damages() && !self.needs.contains(&Ingredient::Race);
+        if is_long(other, theirs) && other.damages() && (is_plain || is_as_vague) {
             return true;
         }
         if decisive(self) != decisive(other) {
