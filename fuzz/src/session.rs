@@ -25,8 +25,10 @@ use crate::triage::{Sample, Triage};
 use crate::{Cost, Method, Reported, minimum, smoke};
 
 const TICK: Duration = Duration::from_millis(100);
-/// The time for the stress test that comes before the engines.
-const SMOKE_TIME: Duration = Duration::from_millis(100);
+/// The time for the opening stress test on each candidate. It has the processors to itself at first, and then goes on
+/// while the size classes are learned and the engines start.
+const SMOKE_TIME: Duration = Duration::from_millis(300);
+const SMOKE_TIME_ALONE: Duration = Duration::from_millis(60);
 
 pub struct Plan {
     pub candidate: Candidate,
@@ -139,18 +141,24 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
             flags.is_enough.store(true, Relaxed);
             outcome
         });
-        let rng = &mut fastrand::Rng::with_seed(plan.seed);
-        for side in replayers.iter().enumerate() {
-            let end = Instant::now() + SMOKE_TIME.min(plan.time);
-            let sample = smoke::first_failure(side, &generator, &mut totals.counts, rng, || Instant::now() < end);
-            sample.and_then(|sample| sender.send(Work::Failure(sample)).ok());
-        }
+        let (replayers, generator, failures) = (&replayers, &generator, sender.clone());
+        let opening = scope.spawn(move || {
+            let (rng, mut counts) = (&mut fastrand::Rng::with_seed(plan.seed), Counts::default());
+            for side in replayers.iter().enumerate() {
+                let end = Instant::now() + SMOKE_TIME.min(plan.time);
+                let sample = smoke::first_failure(side, generator, &mut counts, rng, || Instant::now() < end);
+                sample.and_then(|sample| failures.send(Work::Failure(sample)).ok());
+            }
+            counts
+        });
+        std::thread::sleep(SMOKE_TIME_ALONE.min(plan.time));
         let config = config.clone().learned();
         totals.seconds = start.elapsed().as_secs_f64();
         let start = Instant::now();
         tracing::debug!(size_classes = ?config.size_classes, scope = ?config.scope, config.has_weak_memory, "what the generators know");
         let go_on = || start.elapsed() < plan.time && !flags.is_enough.load(Relaxed) && !observer.is_cancelled();
         let searched = search(plan, &config, sender, &flags, &mut totals, go_on, observer);
+        totals.counts = totals.counts + opening.join().expect("the stress test does not panic");
         (searched, triaging.join().expect("triage does not panic"))
     });
     triaged?;

@@ -1,4 +1,4 @@
-//! A brief stress test, which runs before the search learns the size classes and starts its engines.
+//! A brief stress test, which runs while the search learns the size classes and starts its engines.
 //!
 //! Most shallow bugs show in a few thousand random calls, which take a small part of that time.
 
@@ -22,6 +22,11 @@ const ROUNDS: [(Class, u64); 10] = {
     [plain, plain, large, contended, plain, (ThreadedStress, 400), plain, contended, large, contended]
 };
 
+/// After so many short rounds, every fifth one keeps many blocks live. It has so many calls more each time, up to the most.
+const SHORT_ROUNDS: u64 = 15;
+const TALL_CALLS: u64 = 4000;
+const MOST_TALL_CALLS: u64 = 20_000;
+
 /// Runs rounds until one fails, or for as long as `go_on` says.
 pub fn first_failure(
     (side, replayer): (usize, &Replayer),
@@ -42,7 +47,12 @@ pub fn first_failure(
         let most = if class == Class::ContendedStress { 2 } else { 4 };
         let (micros, burst) =
             (micros * (1 + index / ROUNDS.len() as u64).min(most), if index % 7 == 6 { 8 } else { 1 });
-        let round = generator.stress(class, Duration::from_micros(micros), burst, rng);
+        let round = match (index.checked_sub(SHORT_ROUNDS), class) {
+            (Some(later), Class::Stress | Class::ThreadedStress) if later % 5 == 0 => {
+                generator.tall_stress(class, (TALL_CALLS * (1 + later / 5)).min(MOST_TALL_CALLS) as usize, rng)
+            }
+            _ => generator.stress(class, Duration::from_micros(micros), burst, rng),
+        };
         heap.take_if(|heap| !heap.is_open());
         let heap = heap.get_or_insert_with(|| AgedHeap::new(&Header::new(Origin::Generated), options.clone()));
         let run = go_on().then(|| heap.observe(replayer, &round, rng).ok())??;

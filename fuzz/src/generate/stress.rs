@@ -128,6 +128,15 @@ impl Generator {
         self.stress_round(concurrency, requests, (pace, odds), rng)
     }
 
+    /// A round that keeps a block live for about every eighth call, so that pages, chunks and small heaps fill up.
+    pub fn tall_stress(&self, class: Class, calls: usize, rng: &mut Rng) -> Trace {
+        let requests = self.stress_requests(MOST_REQUESTS, 3..=rng.u32(8..=14), MOST_BYTES, rng);
+        let width = if class == Class::Stress { 1 } else { 4 };
+        let slots = calls / 4 / width + 1;
+        let pace = Pace { calls, width, slots, longest_burst: 1, turn: 400, turns_of_a_life: 8, trims: 0, idles: 0 };
+        self.stress_round(Concurrency::Free, requests, (pace, Odds { realloc: 40, pass_on: 80 }), rng)
+    }
+
     /// A round for the controlled scheduler, in which pages are emptied, abandoned and reused all the time. One run then
     /// preempts at many places, and the later calls show what the earlier ones have damaged.
     pub fn controlled_stress(&self, rng: &mut Rng) -> Trace {
@@ -341,6 +350,20 @@ mod tests {
         let large = rounds(Class::LargeStress);
         assert!(large.iter().flat_map(Trace::sizes).all(|size| size > 60_000));
         assert!(large.iter().filter(|round| round.ops().any(|op| matches!(op, Op::Idle { .. }))).count() > 10);
+    }
+
+    #[test]
+    fn tall_rounds_are_valid_and_keep_many_blocks_live() {
+        let (mut generator, rng) = (generator(Contract::default()), &mut Rng::with_seed(1));
+        generator.size_classes.capacity = None;
+        for class in [Class::Stress, Class::ThreadedStress] {
+            let round = generator.tall_stress(class, 16_000, rng);
+            let live = round.ops().scan(0, |live, op| {
+                *live += i32::from(op.creates()) - i32::from(op.frees());
+                Some(*live)
+            });
+            assert!(live.max() > Some(1200) && round.validate().is_ok());
+        }
     }
 
     #[test]
