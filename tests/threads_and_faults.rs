@@ -309,3 +309,25 @@ fn only_the_expected_way_of_dying_is_a_detection() {
         );
     }
 }
+
+#[test]
+fn the_lab_leaves_the_program_break_to_an_allocator_that_moves_it() {
+    let lab = Lab::new();
+    lab.write(
+        "it.c",
+        "#include <stdlib.h>
+        #include <unistd.h>
+        static char *end;
+        void *it_malloc(size_t size) {
+            if (size > 64) return 0;
+            char *block = sbrk(64);
+            if (end && block != end) abort();
+            return end = block + 64, block;
+        }
+        void it_free(void *block) {}",
+    );
+    lab.write("it.toml", "sources = ['it.c']\nprefix = 'it_'");
+    let calls: String = (1..=1000).map(|id| format!("t{id} alloc o{id} size=8; barrier;")).collect();
+    lab.trace("it.txt", &format!("attach; {calls}"));
+    assert_eq!(lab.run("replay it.txt -a it.toml --json").json()["status"], "PASS");
+}

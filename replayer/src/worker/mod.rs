@@ -15,6 +15,7 @@ mod jitter;
 mod large_blocks;
 mod ledger;
 mod libc_heap;
+mod program_break;
 mod reset;
 mod sanitizer;
 mod signals;
@@ -100,6 +101,7 @@ fn work(job: Job) -> io::Result<()> {
     if matches!(mode, Mode::Time(settings) if settings.counts_system_calls) {
         system_calls::begin()?;
     }
+    program_break::leave_to(candidate, &mode);
     libc_heap::serve_from(candidate);
     let tally = match mode {
         Mode::Check(check) if check.options.resets => reset::serve(candidate, check, |mode| run(candidate, mode))?,
