@@ -164,7 +164,9 @@ fn defects_of_the_counted_heap_are_found_and_reduced() {
 #[test]
 fn races_of_the_concurrent_marker_are_found_and_reduced() {
     let defects = ["allocates_white", "no_first_handshake", "handshake_with_one_mutator"];
-    assert_found("concurrent", &defects.map(|defect| (defect, &["lost_object", "wrong_edge", "crash"][..])));
+    // A barrier that ends in the next cycle can also mark garbage, or put an object on the grey list twice.
+    let kinds = ["lost_object", "wrong_edge", "crash", "garbage_kept", "livelock"];
+    assert_found("concurrent", &defects.map(|defect| (defect, &kinds[..])));
 }
 
 /// The `collect` only wakes the marker, so the preemption has to fall on the collector's own thread.
