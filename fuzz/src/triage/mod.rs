@@ -1,14 +1,14 @@
 //! Takes the failures that the engines report, and keeps one confirmed and reduced trace for each signature, or more
-//! where it has several causes. Signatures with one cause are reported as one finding.
+//! where it has several causes.
 
-use std::ops::RangeInclusive;
+mod grouping;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use foldhash::HashMap;
 use lma_corpus::{Category, Corpus};
 use lma_minimizer::race::{complexity, is_preempted};
@@ -431,61 +431,6 @@ impl<'a> Triage<'a> {
             std::mem::replace(stored, is_new.then_some(path)).map(std::fs::remove_file);
         }
         Ok(())
-    }
-
-    /// Gives each finding the leader of the first one that explains it, going from the shortest trace to the longest.
-    fn group(&mut self) {
-        let mut order: Vec<_> = (0..self.known.len()).filter(|&index| self.known[index].reductions > 0).collect();
-        if order.len() < 2 {
-            return;
-        }
-        order.sort_by_cached_key(|&index| {
-            let known = &mut self.known[index];
-            (known.reduced.is_flaky(), known.reported.calls, known.cause(self.replayers).ingredients())
-        });
-        for (rank, &index) in order.iter().enumerate() {
-            let shorter = order[..rank].iter().find(|&&shorter| self.explains(shorter, index));
-            self.known[index].leader = shorter.map_or(index, |&shorter| self.known[shorter].leader);
-        }
-    }
-
-    fn explains(&mut self, shorter: usize, longer: usize) -> bool {
-        let [one, other] = self.known.get_disjoint_mut([shorter, longer]).expect("they are two findings");
-        let (Some(ours), Some(theirs), true) = (&one.cause, &other.cause, one.side == other.side) else { return false };
-        let explains = || ours.explains(&one.reduced, (theirs, &other.reduced), &self.replayers[one.side]);
-        *other.explanations.entry(shorter).or_insert_with(explains)
-    }
-
-    /// How many findings with different causes there are at least and at most. An unreduced one may have any cause.
-    pub fn causes(&self) -> RangeInclusive<usize> {
-        let leaders = || self.known.iter().enumerate().filter(|(index, known)| known.leader == *index);
-        let reduced = leaders().filter(|(_, known)| known.reductions > 0).count();
-        reduced.max(self.known.len().min(1))..=leaders().count()
-    }
-
-    /// One finding for each cause. The folders of its other signatures move into its own.
-    pub fn conclude(&self) -> anyhow::Result<Vec<Reported>> {
-        let mut findings: Vec<_> = self.known.iter().map(|known| Some(known.reported.clone())).collect();
-        for (index, known) in self.known.iter().enumerate().filter(|(index, known)| known.leader != *index) {
-            findings[index] = None;
-            let leader = findings[known.leader].as_mut().expect("a leader follows no other");
-            if known.reported.found_after < leader.found_after {
-                (leader.found_after, leader.found_by) = (known.reported.found_after, known.reported.found_by.clone());
-            }
-            for signature in [&known.reported.signature].into_iter().chain(&known.reported.also_seen_as) {
-                if *signature != leader.signature && !leader.also_seen_as.contains(signature) {
-                    leader.also_seen_as.push(signature.clone());
-                }
-            }
-            let (from, others) = (known.folder(), leader.trace.with_file_name("also"));
-            let to = others.join(from.file_name().expect("the folder has a name"));
-            // An earlier run may have left the same signature there.
-            std::fs::remove_dir_all(&to).ok();
-            std::fs::create_dir_all(&others)
-                .and_then(|()| std::fs::rename(from, &to))
-                .with_context(|| to.display().to_string())?;
-        }
-        Ok(findings.into_iter().flatten().collect())
     }
 
     fn miss(&mut self, sample: &Sample) -> anyhow::Result<()> {
