@@ -35,8 +35,9 @@ const COARSE: [Pass; 7] = [
 const BULK: [Pass; 5] = [remove::objects, remove::events, remove::shapes, threads::merge, merge::halve_and_double];
 /// A pass first gets the time of this many runs to take a tenth off the trace, so that none keeps a better one waiting.
 const FIRST_PATIENCE: u64 = 48;
-/// A flaky trace with more calls than this is sampled first, for the time of so many removals.
+/// A trace with more calls than this is sampled between the passes too.
 const LONG_CALLS: u64 = 5000;
+/// If it is flaky, it is sampled only at the start, for the time of so many removals.
 const FLAKY_PATIENCE: u64 = 3;
 const MOST_FRUITLESS_RESTARTS: u32 = 3;
 
@@ -88,7 +89,7 @@ fn descend(problem: &mut Problem<'_>, mut resample: impl FnMut(&mut Problem<'_>)
             let events = problem.best().events.len();
             is_cut_short |= problem.with_patience(patience, pass);
             // In a long history that resists removal, a sample is the likelier to fail and much the quicker to run.
-            if problem.best().calls() > LONG_CALLS && 4 * problem.best().events.len() > 3 * events {
+            if problem.best().calls() > LONG_CALLS && has_gained_little(problem, events) {
                 problem.with_patience(patience, &mut resample);
             }
         }
@@ -100,10 +101,15 @@ fn descend(problem: &mut Problem<'_>, mut resample: impl FnMut(&mut Problem<'_>)
         if problem.cost() == before && !is_cut_short || problem.is_over() {
             return;
         }
-        if 4 * problem.best().events.len() > 3 * events {
+        if has_gained_little(problem, events) {
             patience = patience.saturating_mul(3).min(u32::MAX.into());
         }
     }
+}
+
+/// Whether less than a quarter of so many events has gone.
+fn has_gained_little(problem: &Problem<'_>, events: usize) -> bool {
+    4 * problem.best().events.len() > 3 * events
 }
 
 /// Plain delta debugging over events, for comparison. A proposal that is not valid as it stands counts as passing.
