@@ -98,10 +98,10 @@ fn work(job: Job) -> io::Result<()> {
     }
 
     let (candidate, mode) = (&*Box::leak(Box::new(job.candidate)), job.mode);
+    program_break::leave_to(candidate, &mode);
     if matches!(mode, Mode::Time(settings) if settings.counts_system_calls) {
         system_calls::begin()?;
     }
-    program_break::leave_to(candidate, &mode);
     libc_heap::serve_from(candidate);
     let tally = match mode {
         Mode::Check(check) if check.options.resets => reset::serve(candidate, check, |mode| run(candidate, mode))?,
