@@ -5,7 +5,7 @@
 
 use fastrand::Rng;
 use foldhash::HashMap;
-use lma_replayer::{Observed, Ongoing, Options, Replayer};
+use lma_replayer::{Observed, Ongoing, Options, Replayer, Then};
 use lmatrace::{Concurrency, Event, Header, ObjectId, Op, Profile, ThreadId, Trace, Verb};
 
 /// Past any of these, the next trace gets a new heap.
@@ -71,7 +71,14 @@ impl AgedHeap {
         self.replay.is_open()
     }
 
-    pub fn observe(&mut self, replayer: &Replayer, trace: &Trace, rng: &mut Rng) -> Result<Observed, lmatrace::Error> {
+    /// `then` applies unless the heap has had its last trace.
+    pub fn observe(
+        &mut self,
+        replayer: &Replayer,
+        trace: &Trace,
+        then: Then,
+        rng: &mut Rng,
+    ) -> Result<Observed, lmatrace::Error> {
         self.replay.trace.events.push(Event::new(0, Op::Barrier));
         if rng.u8(..4) == 0 {
             self.make_holes(replayer.candidate().contract.remote_free, rng);
@@ -82,7 +89,7 @@ impl AgedHeap {
             || self.traces == MOST_TRACES
             || self.left.len() > MOST_LEFT_BLOCKS
             || self.left_bytes > MOST_LEFT_BYTES;
-        let run = replayer.observe_more(&mut self.replay, &self.options, is_last)?;
+        let run = replayer.observe_more(&mut self.replay, &self.options, if is_last { Then::End } else { then })?;
         // A heap that is full would refuse most of what comes next.
         if self.is_open() && run.verdict.refused > 0 { self.close(replayer, run) } else { Ok(run) }
     }
@@ -90,7 +97,7 @@ impl AgedHeap {
     /// Checks the blocks that are left, and ends the worker. Gives `latest` unless that shows something.
     pub fn close(&mut self, replayer: &Replayer, latest: Observed) -> Result<Observed, lmatrace::Error> {
         self.replay.trace.events.push(Event::new(0, Op::Barrier));
-        let last = replayer.observe_more(&mut self.replay, &self.options, true)?;
+        let last = replayer.observe_more(&mut self.replay, &self.options, Then::End)?;
         Ok(if last.verdict.finding.is_some() { last } else { latest })
     }
 

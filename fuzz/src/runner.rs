@@ -8,7 +8,9 @@ use anyhow::Context;
 use fastrand::Rng;
 use foldhash::{HashMap, HashSet};
 use lma_replayer::candidate::Variant;
-use lma_replayer::{Candidate, Exploration, Finding, Kind, Observed, Options, Reached, Replayer, Signature, Status};
+use lma_replayer::{
+    Candidate, Exploration, Finding, Kind, Observed, Options, Reached, Replayer, Signature, Status, Then,
+};
 use lmatrace::{Concurrency, Op, Trace};
 
 use crate::account::{Account, LONG_EVENTS};
@@ -198,7 +200,7 @@ impl Runner {
             let options = Options { resets: resets.suits(trace), deadline: None, ..self.options(side, trace, None) };
             AgedHeap::new(&trace.header, options)
         });
-        let run = heap.observe(&resets.fresh, trace, rng)?;
+        let run = heap.observe(&resets.fresh, trace, Then::Wait, rng)?;
         if run.verdict.status == Status::Pass {
             self.counts = self.counts + Counts::of_continued(trace, &run);
             self.aged_heaps.extend(heap.is_open().then_some((key, heap)));

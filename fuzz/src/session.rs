@@ -1,5 +1,6 @@
 //! One run of `fuzz`: it starts the engines, listens to them, and has their failures triaged.
 
+use std::ops::Add;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use lma_corpus::{Category, Corpus};
-use lma_replayer::candidate::{Api, Tool, Variant, has_hidden_orderings};
+use lma_replayer::candidate::{Api, Tool, has_hidden_orderings};
 use lma_replayer::{Candidate, Options, Replayer, Status};
 use lmatrace::{Reader, Trace};
 use serde::Serialize;
@@ -20,9 +21,10 @@ use crate::coverage::{Coverage, Progress};
 use crate::engine::{self, Engine};
 pub use crate::note::Counts;
 use crate::note::Note;
+use crate::smoke::Smoke;
 pub use crate::triage::Unconfirmed;
 use crate::triage::{Sample, Triage};
-use crate::{Cost, Method, Reported, minimum, smoke};
+use crate::{Cost, Method, Reported, minimum};
 
 const TICK: Duration = Duration::from_millis(100);
 /// The time for the opening stress test on each candidate. It has the processors to itself at first, and then goes on
@@ -119,14 +121,14 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
     (config.scope.threads, config.scope.faults) = (plan.threads, plan.faults);
     config.without.clone_from(&plan.without);
     let is_wanted = config.scope.controlled && plan.threads && plan.candidate.contract.threads;
-    let scheduled = is_wanted.then(|| scheduled_build(&config.candidates, observer)).flatten();
+    let scheduled = is_wanted.then(|| scheduled_build(&replayers, observer)).flatten();
     config.scope.controlled = scheduled.is_some();
-    config.has_weak_memory = scheduled.as_ref().is_some_and(|build| !has_hidden_orderings(build));
+    config.has_weak_memory = scheduled.is_some_and(|build| !has_hidden_orderings(build));
     // Builds what the engines need and reads the seeds, so that a mistake in either shows once and as itself.
     let instrumented = crate::search::Search::new(&config, None)?.instrumented().clone();
     let coverage = instrumented
         .coverage_runtime
-        .and_then(|_| Progress::new(instrumented.library, scheduled.map(|build| build.library)));
+        .and_then(|_| Progress::new(instrumented.library, scheduled.map(|build| build.library.clone())));
     let generator = config.generator()?;
     let (start, mut totals) =
         (Instant::now(), Totals { coverage, counts: Counts::default(), trouble: None, seconds: 0.0 });
@@ -141,15 +143,14 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
             flags.is_enough.store(true, Relaxed);
             outcome
         });
-        let (replayers, generator, failures) = (&replayers, &generator, sender.clone());
+        let (replayers, generator, config, failures) = (&replayers, &generator, &config, sender.clone());
         let opening = scope.spawn(move || {
-            let (rng, mut counts) = (&mut fastrand::Rng::with_seed(plan.seed), Counts::default());
-            for side in replayers.iter().enumerate() {
-                let end = Instant::now() + SMOKE_TIME.min(plan.time);
-                let sample = smoke::first_failure(side, generator, &mut counts, rng, || Instant::now() < end);
-                sample.and_then(|sample| failures.send(Work::Failure(sample)).ok());
-            }
-            counts
+            let rng = &mut fastrand::Rng::with_seed(plan.seed);
+            let run = |(side, replayer)| {
+                let smoke = Smoke::new(side, replayer, generator, SMOKE_TIME.min(plan.time));
+                smoke.run(config, rng, |sample| _ = failures.send(Work::Failure(sample)))
+            };
+            replayers.iter().enumerate().map(run).fold(Counts::default(), Counts::add)
         });
         std::thread::sleep(SMOKE_TIME_ALONE.min(plan.time));
         let config = config.clone().learned();
@@ -207,8 +208,8 @@ fn shortfall(plan: &Plan, config: &Config, counts: &Counts) -> Option<String> {
 }
 
 /// The first candidate's build for the controlled scheduler, if every candidate has one.
-fn scheduled_build(candidates: &[Candidate], observer: &dyn Observer) -> Option<Candidate> {
-    let builds: Result<Vec<_>, _> = candidates.iter().filter_map(|it| it.variant(Variant::Scheduled)).collect();
+fn scheduled_build<'a>(replayers: &'a [Replayer], observer: &dyn Observer) -> Option<&'a Candidate> {
+    let builds: Result<Vec<_>, _> = replayers.iter().map(Replayer::scheduled_candidate).collect();
     let builds =
         builds.inspect_err(|cause| observer.note(&format!("going on without the controlled scheduler: {cause}")));
     builds.ok()?.into_iter().next()

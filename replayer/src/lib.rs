@@ -13,6 +13,7 @@ pub use host::first_use::prepared;
 pub use host::measure;
 pub use host::observe::{Access, Observation, Observed, Reached};
 pub use host::replay::{Ongoing, Replayer};
+pub use host::session::Then;
 pub use host::supervisor::past_reporting;
 pub use lma_candidate::{self as candidate, Candidate, Contract};
 pub use lma_oracle::graph::{Census, Freed};

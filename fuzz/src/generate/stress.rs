@@ -119,7 +119,7 @@ impl Generator {
             slots: magnitude(rng.f64().powf(0.3), most_slots as u64) as usize + 1,
             longest_burst,
             turn: rng.usize(128..=512).min(calls / width / 3 + 1),
-            turns_of_a_life: magnitude(rng.f64().sqrt(), if is_contended { 200 } else { 40 }) as usize,
+            turns_of_a_life: magnitude(rng.f64().sqrt(), if is_contended { 200 } else { 16 }) as usize,
             trims: 0,
             idles: if class == Class::LargeStress { 64 } else { 0 },
         };
@@ -176,15 +176,15 @@ impl Generator {
         Trace { header, events: round.events }
     }
 
-    /// Sizes with each of these numbers of bits are about equally common, and larger ones ever rarer.
+    /// Sizes with each of these numbers of bits are about equally common. Beyond them each doubling is half as common, so
+    /// that it takes about the same time.
     fn stress_requests(&self, count: usize, common_bits: RangeInclusive<u32>, most: u64, rng: &mut Rng) -> Vec<Op> {
         let most = self.size_classes.capacity.map_or(most, |capacity| most.min(capacity / 16)).max(16);
         let mut requests = Requests::new(self, Phase::mixed(rng), 0, rng.fork());
         // A bug that needs several calls of one rare kind shows sooner if some rounds have few others.
         let favourite = rng.u8(..6);
         let request = |_| {
-            let beyond =
-                if rng.u8(..6) == 0 { 1 + rng.u32(..).trailing_zeros() + rng.u32(..).trailing_zeros() } else { 0 };
+            let beyond = if rng.u8(..6) == 0 { 1 + rng.u32(..).trailing_zeros() } else { 0 };
             let bits =
                 if beyond > 0 { common_bits.end() + beyond } else { rng.u32(common_bits.clone()) }.min(most.ilog2());
             let size = rng.u64(1 << (bits - 1)..=1 << bits);

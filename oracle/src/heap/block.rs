@@ -163,6 +163,8 @@ impl Block {
     /// be in pages that are in memory, so those are read in full.
     #[inline(always)]
     pub fn not_zero(&self, depth: Depth<'_>) -> Option<Difference> {
+        // The samples of so small a block touch all its pages, and reading them is quicker than asking which are in memory.
+        let depth = if self.size <= PAGE { Depth { whole: depth.whole.max(PAGE), ..depth } } else { depth };
         let sampled = Self { payload: Payload::ZEROS, ..*self }.compare(depth, self.size);
         if sampled.is_none() && self.size > depth.whole { self.not_zero_in_resident_pages(depth) } else { sampled }
     }

@@ -14,6 +14,6 @@ pub mod observe;
 mod race;
 pub mod replay;
 mod reset;
-mod session;
+pub mod session;
 mod slack;
 pub mod supervisor;

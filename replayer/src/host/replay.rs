@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use lmatrace::{Checked, Concurrency, Event, Header, Op, Trace, Validator};
 
-use crate::host::session::{Build, Image, Pool, Session};
+use crate::host::session::{Build, Image, Pool, Session, Then};
 use crate::host::{guess, misstatement, reset};
 use crate::{Candidate, Capabilities, Finding, Kind, Observed, Options, Reached, Signature, Status, Verdict};
 use lma_candidate::{Api, Variant};
@@ -13,7 +13,7 @@ use lma_oracle::release;
 /// Replays traces, each process of each trace on a fresh heap. Several threads can use it at once.
 pub struct Replayer {
     plain: Arc<Build>,
-    /// Made when the first controlled trace comes.
+    /// Made when it is first asked for.
     scheduled: Arc<OnceLock<Result<Build, (Status, String)>>>,
     /// Found out when a guessed or described interface first matters.
     wrong_guess: Arc<OnceLock<Option<String>>>,
@@ -162,7 +162,7 @@ impl Replayer {
         &self,
         ongoing: &mut Ongoing,
         options: &Options,
-        is_last: bool,
+        then: Then,
     ) -> Result<Observed, lmatrace::Error> {
         let Ongoing { trace, validator, image } = ongoing;
         let (build, pools) = match self.build_for(&trace.header) {
@@ -172,7 +172,7 @@ impl Replayer {
         let added = &trace.events[validator.events() as usize..];
         let session =
             Session::new(build, &pools[usize::from(options.resets)], options, &trace.header, !options.only_judges);
-        let mut run = session.run_more(image, (added, validator), is_last)?;
+        let mut run = session.run_more(image, (added, validator), then)?;
         run.observations.iter_mut().for_each(|call| call.op = trace.events[call.event as usize - 1].op);
         Ok(run)
     }
@@ -260,6 +260,16 @@ impl Replayer {
         if header.schedule() != Concurrency::Controlled {
             return Ok((&self.plain, &self.pools[0]));
         }
+        self.scheduled().map(|build| (build, &self.pools[1]))
+    }
+
+    /// The candidate as it is built for the controlled scheduler, or why it cannot be.
+    pub fn scheduled_candidate(&self) -> Result<&Candidate, String> {
+        self.scheduled().map(|build| &build.candidate).map_err(|(_, reason)| reason)
+    }
+
+    fn scheduled(&self) -> Result<&Build, (Status, String)> {
+        let candidate = self.candidate();
         let scheduled = self.scheduled.get_or_init(|| {
             match candidate.detector.is_none().then(|| candidate.variant(Variant::Scheduled)).flatten() {
                 Some(built) => built.map(Build::new).map_err(|cause| (Status::Blocked, cause.to_string())),
@@ -269,6 +279,6 @@ impl Replayer {
                 )),
             }
         });
-        scheduled.as_ref().map(|build| (build, &self.pools[1])).map_err(Clone::clone)
+        scheduled.as_ref().map_err(Clone::clone)
     }
 }

@@ -47,6 +47,17 @@ pub struct Image {
     is_paused: bool,
 }
 
+/// What follows a part of a replay.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Then {
+    /// The blocks that are left are checked, and the worker ends.
+    End,
+    /// The verdict waits until the worker has run the part.
+    Wait,
+    /// The verdict is that of the earlier parts. The next one can be made while the worker runs this one.
+    GoOn,
+}
+
 /// One library of the candidate.
 pub struct Build {
     pub candidate: Candidate,
@@ -185,12 +196,12 @@ impl<'a> Session<'a> {
         Ok(self.conclude(stop))
     }
 
-    /// Runs further events of a process. Unless they are the last or the run stops, its worker then waits for more.
+    /// Runs further events of a process. Unless they are the last or the run stops, its worker then stays for more.
     pub fn run_more(
         mut self,
         image: &mut Option<Image>,
         (events, validator): (&[Event], &mut Validator),
-        is_last: bool,
+        then: Then,
     ) -> Result<Observed, lmatrace::Error> {
         let mut running = image.take().unwrap_or_else(|| self.begin(0));
         let (mut outcome, mut latest) = (Ok(()), 0);
@@ -201,21 +212,27 @@ impl<'a> Session<'a> {
                 break;
             }
         }
-        let end = |()| if is_last { self.finish(&mut running, latest) } else { self.pause(&mut running) };
+        let end = |()| match then {
+            Then::End => self.finish(&mut running, latest),
+            Then::Wait | Then::GoOn => self.pause(&mut running, then == Then::Wait),
+        };
         let stop = outcome.and_then(end).err().map(|stop| self.abandon(&mut running, stop));
-        *image = running.is_paused.then_some(running).filter(|_| stop.is_none());
+        *image = (then != Then::End && stop.is_none()).then_some(running);
         Ok(self.conclude(stop))
     }
 
-    fn pause(&mut self, image: &mut Image) -> Result<(), Stop> {
-        let supervisor = self.settle(image, false)?;
-        if self.is_observed {
-            supervisor.take_observations(&mut self.run);
-            self.run.coverage = supervisor.take_coverage();
+    fn pause(&mut self, image: &mut Image, waits: bool) -> Result<(), Stop> {
+        let supervisor = self.submit(image, false)?;
+        if waits {
+            supervisor.wait()?;
+            if self.is_observed {
+                supervisor.take_observations(&mut self.run);
+                self.run.coverage = supervisor.take_coverage();
+            }
+            supervisor.batch.details.clear();
         }
-        supervisor.batch.details.clear();
         (self.run.verdict.refused, self.run.served) = (supervisor.tally.refused, supervisor.tally.served);
-        (image.is_paused, image.resident) = (true, 0);
+        (image.is_paused, image.resident) = (waits, 0);
         Ok(())
     }
 
