@@ -57,7 +57,7 @@ impl Schedules {
     pub fn for_long_trace(&self, rng: &mut Rng) -> Option<Exploration> {
         let draw = |_| match rng.u8(..16) {
             0 => Exploration::Swaps { seed: rng.u64(..) },
-            1..=10 => Exploration::Atomics { seed: rng.u64(..), one_in: 2 << rng.u32(..4) },
+            1..=10 => Exploration::Atomics { seed: rng.u64(..), one_in: 1 << rng.u32(..4) },
             _ => Exploration::random(rng),
         };
         (0..8).map(draw).find(|it| self.allows(it))

@@ -25,7 +25,7 @@ const ROUNDS: [(Class, u64); 8] = {
     use Class::*;
     let [plain, threaded, large, contended] =
         [(Stress, 100), (ThreadedStress, 400), (LargeStress, 100), (ContendedStress, 500)];
-    [plain, threaded, large, contended, threaded, large, plain, threaded]
+    [plain, threaded, large, contended, threaded, plain, large, contended]
 };
 /// A round that keeps many blocks live follows them. It has so many calls more each time, up to the most.
 const TALL_CALLS: usize = 2000;

@@ -94,8 +94,11 @@ impl Generator {
     pub fn stress(&self, class: Class, time: Duration, longest_burst: usize, rng: &mut Rng) -> Trace {
         let nanos = time.as_nanos() as u64;
         let (requests, width) = match class {
-            // With so few sizes, threads keep meeting in the same pages and lists.
-            Class::ContendedStress => (self.stress_requests(rng.usize(1..=2), 4..=11, 4 << 10, rng), 3),
+            // With so few sizes, threads keep meeting in the same pages and lists. The larger ones fill a page sooner.
+            Class::ContendedStress => {
+                let least = if rng.u8(..4) == 0 { 4 } else { 8 };
+                (self.stress_requests(rng.usize(1..=2), least..=12, 8 << 10, rng), rng.usize(3..=4))
+            }
             // These get pages of their own, which an allocator splits, merges, grows into and gives back by the clock.
             Class::LargeStress => {
                 let width = if self.has_threads() && rng.u8(..6) == 0 { 3 } else { 1 };
@@ -119,7 +122,7 @@ impl Generator {
             slots: magnitude(rng.f64().powf(0.3), most_slots as u64) as usize + 1,
             longest_burst,
             turn: rng.usize(128..=512).min(calls / width / 3 + 1),
-            turns_of_a_life: magnitude(rng.f64().sqrt(), if is_contended { 200 } else { 16 }) as usize,
+            turns_of_a_life: magnitude(rng.f64().sqrt(), if is_contended { 40 } else { 16 }) as usize,
             trims: 0,
             idles: if class == Class::LargeStress { 64 } else { 0 },
         };
