@@ -27,19 +27,32 @@ pub fn is_long(trace: &Trace) -> bool {
 /// Gives `None` if the trace does not fail. `go_on` sees the best trace so far, and can end the reduction.
 pub fn reduce(replayer: &Replayer, trace: &Trace, go_on: &(dyn Fn(&Trace) -> bool + Sync)) -> Option<Reduced> {
     let confirmed = confirm(replayer, trace, &[], |_| true)?;
-    let confirmed = without_race(replayer, &confirmed).unwrap_or(confirmed);
+    let steady =
+        confirmed.is_flaky().then(|| without_race(replayer, trace, &[], &confirmed.finding.signature, |_| true));
+    let confirmed = steady.flatten().unwrap_or(confirmed);
     let signature = &confirmed.finding.signature;
     let spelled_out = with_idle_time(replayer, trace, &[], signature)
         .and_then(|trace| confirm(replayer, &trace, &[], |finding| finding.signature == *signature));
     Some(spelled_out.unwrap_or(confirmed).reduce(replayer, go_on))
 }
 
-/// How a damaged heap fails can depend on the order of free-running threads, though the damage does not. Gives the
-/// failure with one event at a time, if there is one then.
-fn without_race(replayer: &Replayer, failure: &Reduced) -> Option<Reduced> {
-    let trace = Some(&failure.trace).filter(|trace| is_racy(trace) && failure.is_flaky())?;
-    let is_alike = |other: &Finding| is_damage(failure.finding.kind) && is_damage(other.kind);
-    confirm(replayer, &serial(trace), &failure.ignored, is_alike)
+/// The failure of free-running threads with one event at a time, if there is one then. How a damaged heap fails can
+/// depend on their order though the damage does not, so any damage that `is_wanted` stands for any other.
+pub(crate) fn without_race(
+    replayer: &Replayer,
+    trace: &Trace,
+    ignored: &[Signature],
+    signature: &Signature,
+    is_wanted: impl Fn(&Finding) -> bool,
+) -> Option<Reduced> {
+    let is_alike = |other: &Finding| {
+        (other.signature == *signature || is_damage(signature.kind) && is_damage(other.kind)) && is_wanted(other)
+    };
+    let serial = is_racy(trace).then(|| serial(trace))?;
+    // One run spares a race the ten of a confirmation.
+    let options = Options { only_judges: true, is_quick: true, ..replayer.options().ignoring(ignored) };
+    replayer.observe(&serial, &options).ok()?.verdict.finding.filter(is_alike)?;
+    confirm(replayer, &serial, ignored, is_alike)
 }
 
 /// What became of a suspected leak.

@@ -164,3 +164,18 @@ fn periodic_work_on_each_size_in_turn_is_met_at_a_small_size() {
     minimize(&mut problem);
     assert!(problem.best().calls() <= 6400 && problem.best().sizes().all(|size| size == 32));
 }
+
+#[test]
+fn requests_that_only_use_up_refills_give_way_to_a_thread_for_each() {
+    // A thread takes 32 blocks at a time, and a trim fails once more than 200 have been taken.
+    let trims_a_large_heap = |trace: &Trace| {
+        let before = trace.ops().position(|op| op == Op::Maintain).unwrap_or(0);
+        let requests =
+            |thread| trace.events[..before].iter().filter(|it| it.thread == thread && it.op.creates()).count();
+        let refills: usize = lma_minimizer::threads(trace).into_iter().map(|it| requests(it).div_ceil(32)).sum();
+        32 * refills > 200
+    };
+    let trace = Trace::of_one_thread((1..=220).map(|object| Op::malloc(object, 24)).chain([Op::Maintain]));
+    let best = reduce(trace, ALWAYS, trims_a_large_heap);
+    assert_eq!(best.calls(), 7, "{:?}", lines(&best));
+}

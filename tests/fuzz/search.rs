@@ -1,5 +1,7 @@
 //! What a search tries, finds and reports.
 
+use lma_replayer::{Candidate, Ongoing, Options, Replayer, Then};
+use lmatrace::{Event, Header, Op, Origin};
 use serde_json::{Value, json};
 
 use crate::lab::{Lab, is_there};
@@ -110,4 +112,27 @@ fn the_stress_test_runs_on_the_second_allocator_too() {
     let finding = &fuzz(&lab, "-a sound.toml --against it.toml --max-findings 1")["findings"][0];
     assert_eq!(json!([finding["allocator"], finding["against"]]), json!(["it", "PASS"]));
     assert!(finding["found_by"][0].as_str().is_some_and(|it| it.ends_with("stress")), "{finding:#}");
+}
+
+#[test]
+fn a_failure_in_a_part_that_was_not_waited_for_comes_with_the_next_part() {
+    let lab = Lab::new();
+    lab.write(
+        "it.c",
+        "#include <stdlib.h>
+        void *it_malloc(size_t size) { return size == 77 ? (char *)malloc(size + 1) + 1 : malloc(size); }
+        void it_free(void *block) { free(block); }",
+    );
+    lab.write("it.toml", "sources = ['it.c']\nprefix = 'it_'");
+    let candidate = Candidate::resolve(lab.path("it.toml").to_str().unwrap()).unwrap();
+    let replayer = Replayer::new(candidate, Options::default());
+    for last in [Then::GoOn, Then::Wait, Then::End] {
+        let mut ongoing = Ongoing::new(Header::new(Origin::Generated));
+        let failing_events = [(1, 8, Then::GoOn), (2, 77, Then::GoOn), (3, 8, last)].map(|(object, size, then)| {
+            ongoing.trace.events.push(Event::new(0, Op::malloc(object, size)));
+            let run = replayer.observe_more(&mut ongoing, replayer.options(), then).unwrap();
+            run.verdict.finding.and_then(|finding| finding.event)
+        });
+        assert_eq!((failing_events, ongoing.is_open()), ([None, None, Some(2)], false));
+    }
 }

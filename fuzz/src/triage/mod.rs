@@ -19,7 +19,7 @@ use serde::Serialize;
 use crate::cause::{Cause, is_damage};
 use crate::confirm::{confirm, is_racy};
 use crate::costs::Costs;
-use crate::reduce::{Growth, Reduction, is_long, prove_leak};
+use crate::reduce::{Growth, Reduction, is_long, prove_leak, without_race};
 use crate::report::{folder_for, save_in, unused};
 use crate::shrink::is_short_enough;
 use crate::unroll::with_idle_time;
@@ -279,8 +279,10 @@ impl<'a> Triage<'a> {
         let is_wanted =
             |finding: &Finding| finding.signature == *signature || self.position(*side, &finding.signature).is_none();
         let spelled_out = with_idle_time(replayer, trace, ignored, signature);
-        let confirmed =
-            spelled_out.iter().chain([trace]).find_map(|trace| confirm(replayer, trace, ignored, is_wanted));
+        let confirmed = spelled_out
+            .and_then(|trace| confirm(replayer, &trace, ignored, is_wanted))
+            .or_else(|| without_race(replayer, trace, ignored, signature, is_wanted))
+            .or_else(|| confirm(replayer, trace, ignored, is_wanted));
         if confirmed.is_none() {
             self.miss(sample)?;
         }

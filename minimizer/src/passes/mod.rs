@@ -69,7 +69,7 @@ pub fn minimize(problem: &mut Problem<'_>) {
 fn descend(problem: &mut Problem<'_>, mut resample: impl FnMut(&mut Problem<'_>)) {
     let mut fine = vec![remove::heaps_and_marks as Pass, merge::reallocs, merge::neighbours, simplify::each_call];
     if !problem.keeps_numbers {
-        fine.extend([simplify::shared_sizes as Pass, simplify::numbers]);
+        fine.extend([simplify::shared_sizes as Pass, threads::for_refills, simplify::numbers]);
     }
     let is_collector = problem.best().header.profile == lmatrace::Profile::Collector;
     if is_collector {

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use lmatrace::{Concurrency, Event, Op, Profile, Trace};
 use rayon::prelude::*;
 
+use super::threads::{self, MOST_THREADS};
 use crate::edit::{few, resize};
 use crate::{Failure, Problem, continue_at_random};
 
@@ -17,9 +18,6 @@ const MOST_OBJECTS: usize = 4000;
 /// Only samples with no more objects than this get larger sizes, up to so many bytes.
 const MOST_ENLARGED: usize = 100;
 const MOST_BYTES: u64 = 4 << 20;
-/// Only a trace of this many calls is traded for one with a thread for each of a few objects.
-const CALLS_FOR_THREADS: u64 = 100;
-const MOST_THREADS: usize = 24;
 /// So many of the events that have no object, such as faults and exits, go into a sample.
 const MOST_OTHERS: usize = 32;
 /// For each call of the best trace, and in all: how many samples may pass in a row before no more are drawn. A trace with
@@ -119,7 +117,7 @@ impl Source {
     }
 }
 
-/// A thread's first request fills its cache and its exit empties it, so a few threads can do the work of many calls.
+/// Gives each of the first requests a thread of its own, and lets some of those exit.
 fn spread_over_threads(trace: &mut Trace, rng: &mut Rng) {
     let (mut running, mut thread) = (Vec::new(), 0);
     let (exit_odds, threads) = (rng.u8(..5), rng.u32(2..=MOST_THREADS as u32));
@@ -184,10 +182,10 @@ impl Resampler {
             |passed| passed < (calls * SAMPLES_FOR_A_CALL).min(MOST_SAMPLES.max(calls)) && !problem.is_over();
         let best = (is_hopeful(self.passed_in_a_row) && Self::applies_to(problem)).then(|| Source::of(problem))?;
         let sources: Vec<_> = self.original.iter().chain([&best]).filter(|source| !source.lives.is_empty()).collect();
+        let may_add_threads = threads::may_add(problem.best());
         let attempt = |seed| {
             let rng = &mut Rng::with_seed(seed);
-            let mut trace =
-                rng.choice(&sources)?.sample(most_objects.min(MOST_OBJECTS), calls >= CALLS_FOR_THREADS, rng);
+            let mut trace = rng.choice(&sources)?.sample(most_objects.min(MOST_OBJECTS), may_add_threads, rng);
             let failure = problem.run(&trace)?;
             trace.events.truncate(failure.event.map_or(usize::MAX, |event| event as usize));
             let failure = problem.run(&trace)?;

@@ -229,3 +229,23 @@ impl Block {
         format!("{} bytes{slack}", self.size)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_dirty_byte_between_the_samples_of_a_zeroed_block_is_found() {
+        let progress = AtomicU64::new(0);
+        for size in [2000, PAGE, PAGE + 1, 3 * PAGE] {
+            let (mut bytes, cell) = (vec![0u8; size], Cell::default());
+            cell[0].store(bytes.as_mut_ptr().expose_provenance() as u64, Relaxed);
+            let block = Block { size, usable: size, ..Block::load(&cell).unwrap() };
+            let dirty = || block.not_zero(Depth { whole: 512, progress: &progress }).map(|byte| byte.offset);
+            assert_eq!(dirty(), None);
+            bytes[1500] = 7;
+            std::hint::black_box(&mut bytes);
+            assert_eq!(dirty(), Some(1500), "{size}");
+        }
+    }
+}
