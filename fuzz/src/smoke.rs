@@ -107,7 +107,7 @@ impl<'a> Smoke<'a> {
         let generator = self.generator;
         let turns = (1..).take_while(|_| ROUNDS.iter().any(|&(class, _)| generator.can_stress(class)));
         let plans = turns.flat_map(|turn: usize| {
-            let has_threads = turn % 3 != 0 && generator.can_stress(Class::ThreadedStress);
+            let has_threads = !turn.is_multiple_of(3) && generator.can_stress(Class::ThreadedStress);
             let tall = (if has_threads { Class::ThreadedStress } else { Class::Stress }, None);
             let short = ROUNDS.into_iter().map(|(class, micros)| (class, Some(micros)));
             short.chain([tall]).map(move |(class, micros)| (turn, class, micros))
