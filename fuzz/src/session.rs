@@ -1,6 +1,5 @@
 //! One run of `fuzz`: it starts the engines, listens to them, and has their failures triaged.
 
-use std::ops::Add;
 use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::Relaxed;
@@ -143,15 +142,12 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
             flags.is_enough.store(true, Relaxed);
             outcome
         });
-        let (replayers, generator, config, failures) = (&replayers, &generator, &config, sender.clone());
-        let opening = scope.spawn(move || {
-            let rng = &mut fastrand::Rng::with_seed(plan.seed);
-            let run = |(side, replayer)| {
-                let smoke = Smoke::new(side, replayer, generator, SMOKE_TIME.min(plan.time));
-                smoke.run(config, rng, |sample| _ = failures.send(Work::Failure(sample)))
-            };
-            replayers.iter().enumerate().map(run).fold(Counts::default(), Counts::add)
-        });
+        let open = |(side, replayer)| {
+            let (smoke, failures) = (Smoke::new(side, replayer, &generator, SMOKE_TIME.min(plan.time)), sender.clone());
+            let config = &config;
+            scope.spawn(move || smoke.run(config, plan.seed, |sample| _ = failures.send(Work::Failure(sample))))
+        };
+        let openings: Vec<_> = replayers.iter().enumerate().map(open).collect();
         std::thread::sleep(SMOKE_TIME_ALONE.min(plan.time));
         let config = config.clone().learned();
         totals.seconds = start.elapsed().as_secs_f64();
@@ -159,7 +155,9 @@ pub fn run(plan: &Plan, observer: &dyn Observer) -> anyhow::Result<Outcome> {
         tracing::debug!(size_classes = ?config.size_classes, scope = ?config.scope, config.has_weak_memory, "what the generators know");
         let go_on = || start.elapsed() < plan.time && !flags.is_enough.load(Relaxed) && !observer.is_cancelled();
         let searched = search(plan, &config, sender, &flags, &mut totals, go_on, observer);
-        totals.counts = totals.counts + opening.join().expect("the stress test does not panic");
+        for opening in openings {
+            totals.counts = totals.counts + opening.join().expect("the stress test does not panic");
+        }
         (searched, triaging.join().expect("triage does not panic"))
     });
     triaged?;

@@ -53,7 +53,8 @@ impl<'a> Smoke<'a> {
     }
 
     /// Runs rounds on free threads, and beside them others under the controlled scheduler, until one fails or the time is up.
-    pub fn run(&self, config: &Config, rng: &mut Rng, report: impl Fn(Sample) + Sync) -> Counts {
+    pub fn run(&self, config: &Config, seed: u64, report: impl Fn(Sample) + Sync) -> Counts {
+        let rng = &mut Rng::with_seed(seed);
         let (mut free, mut controlled, other_rng) = (Counts::default(), Counts::default(), &mut rng.fork());
         std::thread::scope(|scope| {
             scope.spawn(|| self.controlled_rounds(config, &mut controlled, other_rng).map(&report));
