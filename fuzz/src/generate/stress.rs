@@ -80,6 +80,19 @@ fn mean_size(requests: &[Op]) -> u64 {
     requests.iter().filter_map(Op::size).sum::<u64>() / requests.len().max(1) as u64
 }
 
+/// Half are `malloc`, and the rest `calloc` and requests with any alignment up to `most`.
+fn even_request(requests: &mut Requests<'_>, size: u64, most: u64, rng: &mut Rng) -> Op {
+    match rng.u8(..4) {
+        0 => requests.calloc(size),
+        1 => {
+            let align = 1 << rng.u32(4..=16).min(most.ilog2());
+            // C11 asks for a multiple of the alignment, so that is what many programs pass.
+            requests.aligned(if rng.bool() { size.next_multiple_of(align) } else { size }, align)
+        }
+        _ => Op::malloc(0, size),
+    }
+}
+
 impl Generator {
     /// Whether the rounds of this class are wanted, and the candidate can run them.
     pub fn can_stress(&self, class: Class) -> bool {
@@ -101,8 +114,8 @@ impl Generator {
             }
             // These get pages of their own, which an allocator splits, merges, grows into and gives back by the clock.
             Class::LargeStress => {
-                let width = if self.has_threads() && rng.u8(..6) == 0 { 3 } else { 1 };
-                (self.stress_requests(12, 17..=rng.u32(18..=21), MOST_BYTES, rng), width)
+                let width = if self.has_threads() && rng.bool() { 3 } else { 1 };
+                (self.stress_requests(12, 17..=rng.u32(18..=23), MOST_BYTES, rng), width)
             }
             _ => {
                 let kinds = (nanos / CALL_NANOS) as usize / (8 + longest_burst / 4) + 2;
@@ -186,6 +199,8 @@ impl Generator {
         let mut requests = Requests::new(self, Phase::mixed(rng), 0, rng.fork());
         // A bug that needs several calls of one rare kind shows sooner if some rounds have few others.
         let favourite = rng.u8(..6);
+        // One that needs a certain function with a certain size or alignment does if others have all of them evenly.
+        let is_even = count > 2 && rng.bool();
         let request = |_| {
             let beyond = if rng.u8(..6) == 0 { 1 + rng.u32(..).trailing_zeros() } else { 0 };
             let bits =
@@ -199,6 +214,7 @@ impl Generator {
             // A large alignment costs as much as a large block.
             requests.ceiling = (size << rng.u32(..).trailing_zeros().min(16)).clamp(256, most.max(256));
             self.contract.fit(match favourite {
+                _ if is_even => even_request(&mut requests, size, most, rng),
                 0 if rng.u8(..4) > 0 => {
                     let align = requests.align(size);
                     requests.aligned(size, align)
