@@ -8,7 +8,7 @@ use lmatrace::{Concurrency, Event, Op, Profile, Trace};
 
 use super::remove;
 use crate::Problem;
-use crate::edit::{distinct, few, indices, merge_threads, reassign, size_mut, threads, unschedule};
+use crate::edit::{few, indices, merge_threads, reassign, size_mut, threads, unschedule};
 
 /// Pairs are tried only among this few threads.
 const MOST_PAIRED: usize = 12;
@@ -96,7 +96,7 @@ pub fn redistribute(problem: &mut Problem<'_>) {
     });
 }
 
-/// Replaces the many requests of the commonest size by a few, each on a thread of its own. How many it takes, and which of
+/// Replaces the requests of a size that most calls have by a few, each on a thread of its own. How many it takes, and which of
 /// those threads must exit, depends on the allocator's caches, so both are drawn at random.
 pub fn for_refills(problem: &mut Problem<'_>) {
     const ATTEMPTS: u64 = 1200;
@@ -106,10 +106,16 @@ pub fn for_refills(problem: &mut Problem<'_>) {
     if !(is_plain && may_add(best) && WORTHWHILE_CALLS.contains(&best.calls())) || problem.is_flaky() {
         return;
     }
-    let requests = |size| indices(best, |op| op.creates() && op.size() == Some(size) && op.align().is_none());
-    let Some(alike) = distinct(best.sizes()).into_iter().map(requests).max_by_key(Vec::len) else { return };
-    let seeds: Vec<_> = (0..ATTEMPTS).filter(|_| 2 * alike.len() as u64 > best.calls()).collect();
-    problem.first_of(&seeds, |trace, &seed| spread(trace, &alike, &mut Rng::with_seed(seed)));
+    let plain_size = |op: Op| op.size().filter(|_| op.creates() && op.align().is_none());
+    let mut sizes: Vec<_> = best.ops().filter_map(plain_size).collect();
+    sizes.sort_unstable();
+    // A size that most calls have is the median.
+    let Some(&median) = sizes.get(sizes.len() / 2) else { return };
+    let alike = indices(best, |op| plain_size(op) == Some(median));
+    if 2 * alike.len() as u64 > best.calls() {
+        let seeds: Vec<_> = (0..ATTEMPTS).collect();
+        problem.first_of(&seeds, |trace, &seed| spread(trace, &alike, &mut Rng::with_seed(seed)));
+    }
 }
 
 /// `alike` are the indices of the requests.
