@@ -127,7 +127,10 @@ impl<'a> Smoke<'a> {
     }
 
     fn controlled_rounds(&self, config: &Config, counts: &mut Counts, rng: &mut Rng) -> Option<Sample> {
-        self.generator.can_stress(Class::ControlledStress).then(|| std::thread::sleep(HEAD_START))?;
+        if !self.generator.can_stress(Class::ControlledStress) {
+            return None;
+        }
+        std::thread::sleep(HEAD_START);
         let schedules = Schedules::new(config, self.generator.contract.remote_free);
         while self.goes_on() {
             let (round, exploration) = (self.generator.controlled_stress(rng), schedules.for_long_trace(rng));
@@ -135,7 +138,10 @@ impl<'a> Smoke<'a> {
             let options = Options { exploration, resets: true, only_judges: false, ..self.options.clone() };
             let run = self.replayer.observe(&round, &options).ok()?;
             // The engines tell why a round has no verdict, as when the scheduler cannot see a wait.
-            run.verdict.status.exit_code().le(&1).then(|| *counts = *counts + Counts::of(&round, &run))?;
+            if run.verdict.status.exit_code() == 3 {
+                return None;
+            }
+            *counts = *counts + Counts::of(&round, &run);
             let Some(finding) = &run.verdict.finding else { continue };
             let scheduled = run.scheduled(&round);
             if self.fails_afresh(&scheduled, finding) {

@@ -80,7 +80,7 @@ fn mean_size(requests: &[Op]) -> u64 {
     requests.iter().filter_map(Op::size).sum::<u64>() / requests.len().max(1) as u64
 }
 
-/// Half are `malloc`, and the rest `calloc` and requests with any alignment up to `most`.
+/// Half are `malloc`, and the rest `calloc` and requests with an alignment from 16 bytes to 64 KiB, or to `most`.
 fn even_request(requests: &mut Requests<'_>, size: u64, most: u64, rng: &mut Rng) -> Op {
     match rng.u8(..4) {
         0 => requests.calloc(size),
